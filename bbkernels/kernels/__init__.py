@@ -1,0 +1,1 @@
+"""The primitives that schedules are written over, and their implementations."""

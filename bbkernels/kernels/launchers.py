@@ -1,0 +1,128 @@
+"""Three ways to issue a list of launches: from C++, from Python, and in Triton's interpreter.
+
+Each takes `place`, which gives a view's position in the call's list of tensors and its byte offset.
+"""
+
+import copy
+import functools
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import native
+from .chip import Chip
+from .compiler import compile_all, is_constant
+from .recording import Launch, View, leaves, map_leaves
+
+Place = Callable[[View], tuple[int, int]]
+Launcher = Callable[[list[Tensor]], None]
+
+_interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
+
+
+def resolve(view: View, tensor: Tensor, byte_offset: int) -> Tensor:
+    start = (tensor.storage_offset() * tensor.itemsize + byte_offset) // view.layout.dtype.itemsize
+    empty = torch.empty(0, dtype=view.layout.dtype, device=tensor.device)
+    return empty.set_(tensor.untyped_storage(), int(start), view.layout.shape, view.layout.strides)
+
+
+def in_interpreter(launches: Sequence[Launch], place: Place) -> Launcher:
+    def run(tensors: list[Tensor]) -> None:
+        def bind(value: Any) -> Any:
+            if isinstance(value, View):
+                position, offset = place(value)
+                return resolve(value, tensors[position], offset)
+            value = getattr(value, "value", value)  # a constexpr
+            return int(value) if isinstance(value, int) else value
+
+        with _interpreter_lock, np.errstate(all="ignore"):
+            for launch in launches:
+                launch.kernel[launch.grid](*map_leaves(bind, launch.arguments), **launch.constants)
+
+    return run
+
+
+@functools.cache
+def _copy_for(compiled: Any, device: torch.device) -> Any:
+    """Triton loads a compiled kernel onto the first device that runs it."""
+    return copy.copy(compiled)
+
+
+def from_python(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Launcher:
+    kernels = compile_all(launches, chip.capability)
+    runners = [_copy_for(kernel, device)[(*launch.grid, 1)] for kernel, launch in zip(kernels, launches, strict=True)]
+
+    def run(tensors: list[Tensor]) -> None:
+        pointers = [tensor.data_ptr() for tensor in tensors]
+        stream = torch.cuda.current_stream(device).cuda_stream
+
+        def bind(value: Any) -> Any:
+            if type(value) is not View:
+                return value
+            position, offset = place(value)
+            return pointers[position] + offset
+
+        for runner, launch in zip(runners, launches, strict=True):
+            runner(*map_leaves(bind, launch.arguments), *launch.constants.values(), stream=stream)
+
+    return run
+
+
+@functools.cache
+def _load(compiled: Any, device: torch.device) -> int:
+    handle: int = native.extension().load_kernel(compiled.kernel, compiled.name, compiled.metadata.shared, device.index)
+    return handle
+
+
+def _slots(launch: Launch, place: Place) -> list[tuple[int, int]]:
+    """Each argument as a position among the tensors, or -1, and 64 bits to add to that pointer."""
+    slots = []
+    for _, value in leaves(launch.arguments):
+        if isinstance(value, View):
+            slots.append(place(value))
+        elif isinstance(value, float):
+            slots.append((-1, int.from_bytes(struct.pack("<f", value), "little")))
+        elif not is_constant(value) or launch.is_native:
+            slots.append((-1, value or 0))
+    return slots
+
+
+def _in_plan(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Any:
+    """The extension's plan of the launches, or None if a Triton kernel takes unforeseen arguments."""
+    kernels = iter(compile_all([launch for launch in launches if not launch.is_native], chip.capability))
+    plan = native.extension().Plan(device.index)
+    for launch in launches:
+        slots = _slots(launch, place)
+        if launch.is_native:
+            plan.add_native(launch.kernel, slots)
+            continue
+        kernel = next(kernels)
+        shape = (*launch.grid, 32 * kernel.metadata.num_warps, kernel.metadata.shared)
+        slots += [(-1, 0)] * 2  # Triton appends two scratch pointers, which our kernels never use
+        if not plan.add_compiled(_load(kernel, device), *shape, kernel.metadata.launch_pdl, slots):
+            return None
+    return plan
+
+
+def from_extension(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Launcher:
+    plan = _in_plan(launches, place, chip, device)
+    if plan is not None:
+        return lambda tensors: plan.run(list(map(Tensor.data_ptr, tensors)), torch._C._cuda_getCurrentRawStream(device.index))
+    each = [(from_extension if one.is_native else from_python)([one], place, chip, device) for one in launches]
+
+    def run(tensors: list[Tensor]) -> None:
+        for launcher in each:
+            launcher(tensors)
+
+    return run
+
+
+def launcher_for(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Launcher:
+    if chip.interpreted:
+        return in_interpreter(launches, place)
+    return (from_python if native.why_unavailable() else from_extension)(launches, place, chip, device)

@@ -1,0 +1,64 @@
+"""Translates the primitives' operands into the records that Triton kernels take."""
+
+from torch import Tensor
+from triton.language import constexpr
+
+from .primitives import Activation, Filter, GradientSink, Partials, Sink
+from .recording import Aligned
+from .triton import arguments
+
+
+def rows(x: Tensor | None, channels: int = 0) -> arguments.Rows:
+    if x is None:
+        return arguments.Rows(None, Aligned(channels), Aligned(channels))
+    return arguments.Rows(x, Aligned(x.stride(3)), Aligned(x.shape[1]))
+
+
+def activation(of: Activation) -> arguments.Activation:
+    return arguments.Activation(of.affine, Aligned(0 if of.affine is None else of.affine.shape[1]), constexpr(of.relu))
+
+
+def windows(x: Tensor, size: int) -> arguments.Windows:
+    """`x` under a square filter of stride 1 that keeps its size."""
+    taps, pad = constexpr(size), constexpr((size - 1) // 2)
+    return arguments.Windows(rows(x), *x.shape[2:], Aligned(x.stride(2)), None, None, None, taps, taps, pad, pad)
+
+
+def image_windows(packed: Tensor, filter: Filter, out_shape: tuple[int, ...]) -> arguments.Windows:
+    """A packed image under its filter: one tap for each filter row, which is a run of memory."""
+    channels, line = packed.shape[1], packed.stride(2)
+    return arguments.Windows(
+        arguments.Rows(packed, Aligned(filter.stride * channels), Aligned((filter.size + 1) * channels)),
+        *out_shape[2:],
+        line=Aligned(line),
+        image_step=Aligned(packed.stride(0)),
+        row_step=Aligned(filter.stride * line),
+        used=constexpr(filter.size * channels),
+        TAP_ROWS=constexpr(filter.size),
+        TAP_COLUMNS=constexpr(1),
+        PAD_ROWS=constexpr(0),
+        PAD_COLUMNS=constexpr(0),
+    )
+
+
+def sink(out: Sink, partials: Partials | None) -> arguments.Sink:
+    return arguments.Sink(
+        rows(out.tensor),
+        None,
+        activation(out.after),
+        *((out.dropout.keep, out.dropout.scale) if out.dropout else (None, 1.0)),
+        *((partials.table, partials.counts) if partials else (None, None)),
+        WRITE=constexpr(True),
+        GRADIENT=constexpr(False),
+    )
+
+
+def gradient_sink(into: GradientSink, sums: Tensor | None) -> arguments.GradientSink:
+    return arguments.GradientSink(
+        rows(into.tensor, into.shape[1]),
+        rows(into.x, into.shape[1]),
+        activation(into.activation),
+        sums,
+        ACCUMULATE=constexpr(into.accumulate),
+        GRADIENT=constexpr(True),
+    )

@@ -1,0 +1,120 @@
+"""Replays a recording on real tensors, allocating each buffer as late and as briefly as it can."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .chip import Chip
+from .launchers import launcher_for, resolve
+from .recording import Call, Launch, Layout, Recording, View, map_leaves, views
+
+ARENA_ALIGNMENT = 1024
+Lifetime = tuple[int, int]
+
+
+def lifetimes(recording: Recording) -> dict[int, Lifetime]:
+    """The first and last item of work that needs each buffer. The caller's outlive them all."""
+    found: dict[int, Lifetime] = {}
+    for time, work in enumerate(recording.work):
+        made = [work.result] if isinstance(work, Call) else []
+        for buffer in [view.buffer for view in views(work)] + made:
+            found[buffer] = (found.get(buffer, (time,))[0], time)
+    end = len(recording.work)
+    found |= {buffer: (found.get(buffer, (0,))[0], end) for buffer in recording.outputs.values()}
+    return found | dict.fromkeys(range(len(recording.inputs)), (-1, end))
+
+
+def pack_arena(sizes: dict[int, int], lives: dict[int, Lifetime]) -> tuple[dict[int, int], int]:
+    """Byte offsets at which buffers that are alive together never overlap, and the total size."""
+    offsets: dict[int, int] = {}
+    for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
+        first, last = lives[buffer]
+        rivals = [other for other in offsets if lives[other][0] <= last and first <= lives[other][1]]
+        offset = 0
+        for other in sorted(rivals, key=offsets.__getitem__):
+            if offset + sizes[buffer] <= offsets[other]:
+                break
+            offset = max(offset, -(-(offsets[other] + sizes[other]) // ARENA_ALIGNMENT) * ARENA_ALIGNMENT)
+        offsets[buffer] = offset
+    return offsets, max((offsets[buffer] + sizes[buffer] for buffer in offsets), default=0)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Launches that follow one another, or one PyTorch call."""
+
+    allocate: list[tuple[int, Layout]]
+    run: Callable[[list[Any]], None]
+    release: list[int]
+
+
+class Plan:
+    def __init__(self, recording: Recording, chip: Chip, device: torch.device) -> None:
+        self.device, self.names = device, tuple(recording.outputs)
+        self.outputs = list(recording.outputs.values())
+        self._chip, self._layouts = chip, recording.buffers
+        self._unfilled = [None] * (len(recording.buffers) - len(recording.inputs))
+        self._stages: list[Stage] = []
+        lives, start = lifetimes(recording), 0
+        for is_call, group in itertools.groupby(recording.work, lambda work: isinstance(work, Call)):
+            for work in ([one] for one in group) if is_call else [list(group)]:
+                self._stages.append(self._stage(work, range(start, start + len(work)), lives))
+                start += len(work)
+
+    def _stage(self, work: list[Any], times: range, lives: dict[int, Lifetime]) -> Stage:
+        born = {buffer for buffer, (first, _) in lives.items() if first in times}
+        dying = {buffer for buffer, (_, last) in lives.items() if last in times}
+        if isinstance(work[0], Call):
+            born.remove(work[0].result)
+            run, private = self._calling(work[0]), set()
+        else:
+            private = born & dying
+            run = self._launching(work, private, lives)
+        return Stage([(buffer, self._layouts[buffer]) for buffer in born - private], run, list(dying - private))
+
+    def _calling(self, call: Call) -> Callable[[list[Any]], None]:
+        layout, layouts = self._layouts[call.result], self._layouts
+
+        def run(buffers: list[Any]) -> None:
+            def bind(value: Any) -> Any:
+                if not isinstance(value, View):
+                    return value
+                whole = buffers[value.buffer]
+                return whole if value.layout == layouts[value.buffer] else resolve(value, whole, value.byte_offset)
+
+            result = call.function(*map_leaves(bind, call.arguments))
+            if (result.stride(), result.dtype) != (layout.strides, layout.dtype):
+                result = layout.empty(result.device).copy_(result)
+            buffers[call.result] = result
+
+        return run
+
+    def _launching(
+        self, launches: list[Launch], private: set[int], lives: dict[int, Lifetime]
+    ) -> Callable[[list[Any]], None]:
+        sizes = {buffer: self._layouts[buffer].span * self._layouts[buffer].dtype.itemsize for buffer in private}
+        offsets, total = pack_arena(sizes, lives)
+        shared = sorted({view.buffer for launch in launches for view in views(launch)} - private)
+        positions = {buffer: position for position, buffer in enumerate(shared)}
+
+        def place(view: View) -> tuple[int, int]:
+            return positions.get(view.buffer, len(shared)), offsets.get(view.buffer, 0) + view.byte_offset
+
+        launcher = launcher_for(launches, place, self._chip, self.device)
+        arena, device = Layout((-(-total // 8),), (1,), torch.int64), self.device
+        return lambda buffers: launcher([*map(buffers.__getitem__, shared), arena.empty(device)])
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Run on inputs of the recorded layouts. The result follows `names`."""
+        buffers: list[Any] = [*inputs, *self._unfilled]
+        for stage in self._stages:
+            for buffer, layout in stage.allocate:
+                buffers[buffer] = layout.empty(self.device)
+            stage.run(buffers)
+            for buffer in stage.release:
+                buffers[buffer] = None
+        return [buffers[buffer] for buffer in self.outputs]

@@ -1,0 +1,144 @@
+"""A schedule's work as data: buffers, and the launches and PyTorch calls that use them.
+
+A schedule is recorded once for each shape, on meta tensors, so recording needs no device.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ALIGNMENT = 16
+
+
+class Aligned(int):
+    """A channel count or pitch. Kernels are specialized on its power-of-two factor, up to 8, and
+    take it as 64 bits where a tensor is too large for 32-bit offsets."""
+
+
+class Long(int):
+    """An integer that kernels always take as 64 bits."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> "Layout":
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+    @property
+    def span(self) -> int:
+        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+
+    def empty(self, device: torch.device | str) -> Tensor:
+        return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
+
+
+@dataclass(frozen=True)
+class View:
+    """Part of a buffer, `offset` elements in."""
+
+    buffer: int
+    offset: int
+    layout: Layout
+    alignment: int  # in bytes
+
+    @property
+    def byte_offset(self) -> int:
+        return self.offset * self.layout.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A Triton kernel, or by name one of the extension's. Arguments may nest in tuples."""
+
+    kernel: Any
+    arguments: tuple[Any, ...]
+    grid: tuple[int, int] = (1, 1)
+    constants: dict[str, Any] = field(default_factory=dict)
+    warps: int = 4
+    stages: int = 1
+    label: int = -1
+
+    @property
+    def is_native(self) -> bool:
+        return isinstance(self.kernel, str)
+
+    @property
+    def name(self) -> str:
+        return str(self.kernel if self.is_native else self.kernel.__name__)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A PyTorch function. What it returns becomes buffer `result`."""
+
+    function: Callable[..., Tensor]
+    arguments: tuple[Any, ...]
+    result: int
+    label: int
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+
+def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
+    if isinstance(tree, tuple):
+        for index, branch in enumerate(tree):
+            yield from leaves(branch, (*path, index))
+    else:
+        yield path, tree
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree)
+    branches = [map_leaves(function, branch) for branch in tree]
+    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
+
+
+def views(work: Launch | Call) -> list[View]:
+    return [leaf for _, leaf in leaves(work.arguments) if isinstance(leaf, View)]
+
+
+class Recording:
+    """Buffers are numbered, the inputs first. `outputs` names the ones that the caller gets."""
+
+    def __init__(self, inputs: Sequence[Layout]) -> None:
+        self.buffers: list[Layout] = []
+        self.work: list[Launch | Call] = []
+        self.outputs: dict[Any, int] = {}
+        self._numbers: dict[torch.UntypedStorage, int] = {}
+        self.inputs = [self.allocate(layout) for layout in inputs]
+
+    def allocate(self, layout: Layout) -> Tensor:
+        tensor = layout.empty("meta")
+        self._numbers[tensor.untyped_storage()] = len(self.buffers)
+        self.buffers.append(layout)
+        return tensor
+
+    def number(self, tensor: Tensor) -> int:
+        return self._numbers[tensor.untyped_storage()]
+
+    def refer(self, arguments: tuple[Any, ...]) -> Any:
+        """Replace the tensors in `arguments` by views."""
+        return map_leaves(lambda leaf: self._view(leaf) if isinstance(leaf, Tensor) else leaf, arguments)
+
+    def _view(self, tensor: Tensor) -> View:
+        buffer, offset = self.number(tensor), int(tensor.storage_offset())
+        # Parameters can start anywhere in a flat buffer. Callers align the images that they pass.
+        known = 1 if buffer < len(self.inputs) and tensor.dim() == 1 else ALIGNMENT
+        bits = offset * tensor.itemsize | known
+        return View(buffer, offset, Layout.of(tensor), bits & -bits)
+
+    def call(self, function: Callable[..., Tensor], label: int, result: Tensor, *arguments: Any) -> Tensor:
+        """Record that `function(*arguments)` makes `result`, a whole buffer that is so far unused."""
+        self.work.append(Call(function, self.refer(arguments), self.number(result), label))
+        return result

@@ -1,0 +1,1 @@
+"""Triton kernels. Images are [pixels, channels] matrices whose rows lie `pitch` elements apart."""

@@ -1,0 +1,1 @@
+"""DenseNet and VGG with torchvision's module tree."""

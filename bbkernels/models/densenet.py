@@ -1,0 +1,125 @@
+"""DenseNet (Huang et al., "Densely Connected Convolutional Networks", arXiv:1608.06993)."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..nn import DenseBlock, FusedSequential, Transition, dispatch
+from ..nn.reader import Reader
+from ..nn.runs import named, why_not_plain
+from .weights import Checkpoint, Weights
+
+#: torchvision applies these as functions. As modules outside the tree they join the last run.
+HEAD = [("relu", nn.ReLU(inplace=True)), ("avgpool", nn.AdaptiveAvgPool2d(1))]
+
+
+class DenseNet(nn.Module):
+    """Any DenseNet. The positional arguments are torchvision's.
+
+    Args:
+        growth_rate: channels that each layer adds.
+        block_config: layers in each block.
+        num_init_features: channels that the stem makes.
+        bn_size: a bottleneck's channels, in growth rates.
+        drop_rate: dropout after each layer.
+        num_classes: outputs of the classifier.
+        memory_efficient: recompute the bottlenecks in the backward pass.
+        compression: the share of channels that a transition keeps.
+        bottleneck: whether a layer narrows by a 1x1 convolution first.
+        stem: "imagenet" (7x7 at stride 2, BN, ReLU, max pool) or "cifar" (a 3x3 convolution alone).
+        in_channels: channels of the image.
+    """
+
+    def __init__(
+        self,
+        growth_rate: int = 32,
+        block_config: Sequence[int] = (6, 12, 24, 16),
+        num_init_features: int = 64,
+        bn_size: int = 4,
+        drop_rate: float = 0,
+        num_classes: int = 1000,
+        memory_efficient: bool = False,
+        *,
+        compression: float = 0.5,
+        bottleneck: bool = True,
+        stem: str = "imagenet",
+        in_channels: int = 3,
+    ) -> None:
+        super().__init__()
+        if stem not in ("imagenet", "cifar"):
+            raise ValueError(f"stem is {stem!r}; expected 'imagenet' or 'cifar'")
+        if not 0 < compression <= 1:
+            raise ValueError(f"compression is {compression}; expected more than 0 and at most 1")
+        self.features = features = FusedSequential()
+        width = num_init_features
+        if stem == "cifar":
+            features.conv0 = nn.Conv2d(in_channels, width, 3, padding=1, bias=False)
+        else:
+            features.conv0 = nn.Conv2d(in_channels, width, 7, stride=2, padding=3, bias=False)
+            features.norm0 = nn.BatchNorm2d(width)
+            features.relu0 = nn.ReLU(inplace=True)
+            features.pool0 = nn.MaxPool2d(3, stride=2, padding=1)
+        for number, layers in enumerate(block_config, 1):
+            block = DenseBlock(layers, width, bn_size, growth_rate, drop_rate, memory_efficient, bottleneck=bottleneck)
+            features.add_module(f"denseblock{number}", block)
+            width += layers * growth_rate
+            if number < len(block_config):
+                features.add_module(f"transition{number}", Transition(width, int(width * compression)))
+                width = int(width * compression)
+        features.norm5 = nn.BatchNorm2d(width)
+        self.classifier = nn.Linear(width, num_classes)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight)
+        nn.init.zeros_(self.classifier.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.classifier(torch.flatten(self._pooled(x), 1))
+        return out
+
+    def _pooled(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
+            if type(self.features) is FusedSequential and not (
+                dispatch.bypassed(x) or why_not_plain("features", self.features, Reader())
+            ):
+                children = named("features", list(self.features._modules.items())) + HEAD
+                return dispatch.run_sequence(self, children, x)  # type: ignore[no-any-return]
+        return F.adaptive_avg_pool2d(F.relu(self.features(x), inplace=True), (1, 1))
+
+
+class NamedDenseNet(DenseNet):
+    """One of the paper's ImageNet networks. Other keywords go to `DenseNet`.
+
+    `weights` is a torchvision enum or its name, a Hugging Face id, or a file.
+    """
+
+    _shape: ClassVar[tuple[int, tuple[int, ...], int]]
+
+    def __init__(self, weights: Weights = None, progress: bool = True, *, pretrained: bool = False, **kwargs: Any) -> None:
+        checkpoint = Checkpoint.find(type(self), weights, pretrained, progress)
+        super().__init__(*self._shape, **(checkpoint.sizes("classifier") if checkpoint else {}) | kwargs)
+        if checkpoint:
+            checkpoint.load_into(self)
+
+
+class DenseNet121(NamedDenseNet):
+    _shape = 32, (6, 12, 24, 16), 64
+
+
+class DenseNet161(NamedDenseNet):
+    _shape = 48, (6, 12, 36, 24), 96
+
+
+class DenseNet169(NamedDenseNet):
+    _shape = 32, (6, 12, 32, 32), 64
+
+
+class DenseNet201(NamedDenseNet):
+    _shape = 32, (6, 12, 48, 32), 64
+
+
+class DenseNet264(NamedDenseNet):
+    _shape = 32, (6, 12, 64, 48), 64

@@ -1,0 +1,143 @@
+"""VGG (Simonyan and Zisserman, "Very Deep Convolutional Networks", arXiv:1409.1556)."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from ..nn import FusedSequential, dispatch
+from ..nn.reader import Reader
+from ..nn.runs import square, why_not_plain
+from .weights import Checkpoint, Weights
+
+#: A layer is a number of 3x3 filters, a pair of filters and size, or "M" for a max pool.
+Layer = int | tuple[int, int] | str
+WIDTHS = (64, 128, 256, 512, 512)
+#: The sizes of the filters in each stage, from the paper's table.
+STAGES = {
+    "A": ("3", "3", "33", "33", "33"),
+    "B": ("33", "33", "33", "33", "33"),
+    "C": ("33", "33", "331", "331", "331"),
+    "D": ("33", "33", "333", "333", "333"),
+    "E": ("33", "33", "3333", "3333", "3333"),
+}
+
+
+def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channels: int = 3) -> FusedSequential:
+    """The `features` of a VGG, from a letter of the paper's table or a list like [64, "M", 128, (128, 1), "M"]."""
+    if isinstance(cfg, str):
+        if cfg not in STAGES:
+            raise ValueError(f"cfg is {cfg!r}; expected a list of layers or one of {', '.join(STAGES)}")
+        stages = [[(width, int(size)) for size in sizes] for width, sizes in zip(WIDTHS, STAGES[cfg], strict=True)]
+        cfg = [layer for stage in stages for layer in (*stage, "M")]  # type: ignore[misc]
+    layers = FusedSequential()
+    for layer in cfg:
+        if layer == "M":
+            layers.append(nn.MaxPool2d(kernel_size=2, stride=2))
+            continue
+        if isinstance(layer, str):
+            raise ValueError(f"cfg holds {layer!r}; expected 'M', a number of filters, or a pair of filters and size")
+        width, size = layer if isinstance(layer, Sequence) else (layer, 3)
+        layers.append(nn.Conv2d(in_channels, width, size, padding=size // 2))
+        layers.extend([nn.BatchNorm2d(width)] if batch_norm else [])
+        layers.append(nn.ReLU(inplace=True))
+        in_channels = width
+    return layers
+
+
+class VGG(nn.Module):
+    """Any VGG, with torchvision's arguments. A plain `nn.Sequential` as `features` is fused too."""
+
+    def __init__(self, features: nn.Module, num_classes: int = 1000, init_weights: bool = True, dropout: float = 0.5) -> None:
+        super().__init__()
+        if type(features) is nn.Sequential:
+            features.__class__ = FusedSequential
+        self.features = features
+        self.avgpool = nn.AdaptiveAvgPool2d((7, 7))
+        self.classifier = nn.Sequential(
+            nn.Linear(512 * 7 * 7, 4096),
+            nn.ReLU(True),
+            nn.Dropout(dropout),
+            nn.Linear(4096, 4096),
+            nn.ReLU(True),
+            nn.Dropout(dropout),
+            nn.Linear(4096, num_classes),
+        )
+        for module in self.modules() if init_weights else ():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+            elif isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, 0, 0.01)
+            elif isinstance(module, nn.BatchNorm2d):
+                nn.init.ones_(module.weight)
+            else:
+                continue
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.classifier(torch.flatten(self._pooled(self.features(x)), 1))
+        return out
+
+    def _pooled(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
+            if not dispatch.bypassed(x) and changes_nothing(self.avgpool, x):
+                return x
+        out: Tensor = self.avgpool(x)
+        return out
+
+
+def changes_nothing(pool: nn.Module, x: Tensor) -> bool:
+    """At 224x224 the adaptive pool is a slow copy."""
+    plain = type(pool) is nn.AdaptiveAvgPool2d and not why_not_plain("avgpool", pool, Reader())
+    return plain and x.shape[-1] == x.shape[-2] == square(pool.output_size)
+
+
+class NamedVGG(VGG):
+    """One of the paper's networks. Other keywords go to `VGG`.
+
+    `weights` is a torchvision enum or its name, a Hugging Face id, or a file.
+    """
+
+    _shape: ClassVar[tuple[str, bool]]
+
+    def __init__(self, weights: Weights = None, progress: bool = True, *, pretrained: bool = False, **kwargs: Any) -> None:
+        checkpoint = Checkpoint.find(type(self), weights, pretrained, progress)
+        if checkpoint:
+            kwargs = checkpoint.sizes("classifier.6") | kwargs | {"init_weights": False}
+        super().__init__(make_layers(*self._shape), **kwargs)
+        if checkpoint:
+            checkpoint.load_into(self)
+
+
+class VGG11(NamedVGG):
+    _shape = "A", False
+
+
+class VGG13(NamedVGG):
+    _shape = "B", False
+
+
+class VGG16(NamedVGG):
+    _shape = "D", False
+
+
+class VGG19(NamedVGG):
+    _shape = "E", False
+
+
+class VGG11_BN(NamedVGG):
+    _shape = "A", True
+
+
+class VGG13_BN(NamedVGG):
+    _shape = "B", True
+
+
+class VGG16_BN(NamedVGG):
+    _shape = "D", True
+
+
+class VGG19_BN(NamedVGG):
+    _shape = "E", True

@@ -1,0 +1,105 @@
+"""Translates fusable runs that follow one another into a chain of steps."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch._C._dynamo.guards import TensorGuards
+
+from ..ops.program import Signature, signature_of
+from ..ops.shapes import Described
+from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step
+from .known import AVERAGE_POOL, CONV, MAX_POOL, NORM, RELU
+from .reader import Reader
+from .runs import Part, Run, geometry
+
+
+class Chain:
+    """`steps` name their tensors by slot, and `tensors` fetches those afresh for every call."""
+
+    def __init__(self, runs: list[Run], reader: Reader) -> None:
+        self.runs = runs
+        self._owners: list[Any] = []
+        self._keys: list[str] = []
+        self._norms = 0
+        self._norm: Norm | None = None  # with `_relu`, what the next step applies first
+        self._relu = False
+        self._guarded: tuple[Any, Signature] | None = None
+        steps: list[Step] = []
+        for number, run in enumerate(runs):
+            if run.layers is None:
+                steps += self._steps(number, run.parts, reader)
+                continue
+            steps += self._flush(number - 1)
+            layers = [
+                Layer(tuple(self._steps(number, layer.parts, reader)), float(layer.dropout), layer.recompute)
+                for layer in run.layers
+            ]
+            steps.append(Block(number, tuple(layers)))
+        self.steps = (*steps, *self._flush(len(runs) - 1))
+        self.recomputes = any(layer.recompute for run in runs for layer in run.layers or ())
+
+    def tensors(self) -> list[Tensor]:
+        return list(map(dict.get, self._owners, self._keys))  # type: ignore[arg-type]
+
+    def signature(self, tensors: list[Tensor]) -> Signature | None:
+        """The signature of the last call, if the tensors are described as they were then."""
+        guarded = self._guarded
+        return guarded[1] if guarded and guarded[0].check(*tensors) else None
+
+    def sign(self, tensors: list[Tensor]) -> Signature:
+        signature = signature_of(self.steps, tuple(map(Described.of, tensors)))
+        self._guarded = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), signature
+        return signature
+
+    def _slot(self, module: nn.Module, name: str, reader: Reader) -> Any:
+        if reader.tensor(module, name) is None:
+            return None
+        owner, key = reader.source(module, name)
+        self._owners.append(owner)
+        self._keys.append(key)
+        return len(self._keys) - 1
+
+    def _activation(self) -> tuple[Norm | None, bool]:
+        activation, self._norm, self._relu = (self._norm, self._relu), None, False
+        return activation
+
+    def _flush(self, run: int) -> list[Any]:
+        return [Average(run, *self._activation(), 1)] if self._norm is not None or self._relu else []
+
+    def _steps(self, run: int, parts: list[Part], reader: Reader) -> list[Any]:
+        if len(parts) == 4 and parts[3].role == AVERAGE_POOL and geometry(parts[2].module, reader)[0] == 1:
+            # Averaging commutes with a 1x1 convolution, which then has a quarter of the work.
+            parts = [parts[0], parts[1], parts[3], parts[2]]
+        steps = []
+        for part in parts:
+            module = part.module
+            if part.role == NORM:
+                steps += self._flush(run)
+                self._norm = self._read_norm(module, reader)
+            elif part.role == RELU:
+                self._relu = True
+            elif part.role == CONV:
+                weight, bias = self._slot(module, "weight", reader), self._slot(module, "bias", reader)
+                steps.append(Conv(run, *self._activation(), weight, bias, *geometry(module, reader)[:2]))
+            elif part.role == MAX_POOL:
+                steps.append(MaxPool(run, *self._activation(), geometry(module, reader)[0]))
+            else:
+                steps.append(Average(run, *self._activation(), 2 if part.role == AVERAGE_POOL else 0))
+        return steps
+
+    def _read_norm(self, module: nn.Module, reader: Reader) -> Norm:
+        training, has_statistics = reader.get(module, "training"), reader.tensor(module, "running_mean") is not None
+        tracks = training and has_statistics and reader.get(module, "track_running_stats")
+        uses_statistics = tracks or (has_statistics and not training)
+        self._norms += 1
+        return Norm(
+            self._norms - 1,
+            self._slot(module, "weight", reader),
+            self._slot(module, "bias", reader),
+            self._slot(module, "running_mean", reader) if uses_statistics else None,
+            self._slot(module, "running_var", reader) if uses_statistics else None,
+            self._slot(module, "num_batches_tracked", reader) if tracks else None,
+            reader.get(module, "eps"),
+            reader.get(module, "momentum") if tracks else None,
+            training or not has_statistics,
+        )

@@ -1,0 +1,105 @@
+"""Dense blocks. Their layers' own `forward` is the stock path; a block fuses them all at once."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from . import dispatch
+
+
+class PlainLayer(nn.Module):
+    """BN-ReLU-3x3 on all the features so far."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, drop_rate: float, memory_efficient: bool, kernel_size: int = 3
+    ) -> None:
+        super().__init__()
+        self.norm1 = nn.BatchNorm2d(in_channels)
+        self.relu1 = nn.ReLU(inplace=True)
+        self.conv1 = nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=False)
+        self.drop_rate = float(drop_rate)
+        self.memory_efficient = memory_efficient
+
+    def convolve(self, x: Tensor) -> Tensor:
+        out: Tensor = self.conv1(self.relu1(self.norm1(x)))
+        return out
+
+    def forward(self, input: Tensor | list[Tensor]) -> Tensor:
+        out = self.convolve(torch.cat(input, 1) if isinstance(input, list) else input)
+        return F.dropout(out, self.drop_rate, self.training) if self.drop_rate > 0 else out
+
+
+class DenseLayer(PlainLayer):
+    """BN-ReLU-1x1 into a bottleneck of `bn_size * growth_rate` channels, then BN-ReLU-3x3."""
+
+    def __init__(
+        self, num_input_features: int, growth_rate: int, bn_size: int, drop_rate: float, memory_efficient: bool = False
+    ) -> None:
+        super().__init__(num_input_features, bn_size * growth_rate, drop_rate, memory_efficient, kernel_size=1)
+        self.norm2 = nn.BatchNorm2d(bn_size * growth_rate)
+        self.relu2 = nn.ReLU(inplace=True)
+        self.conv2 = nn.Conv2d(bn_size * growth_rate, growth_rate, 3, padding=1, bias=False)
+
+    def convolve(self, x: Tensor) -> Tensor:
+        out: Tensor = self.conv2(self.relu2(self.norm2(self.conv1(self.relu1(self.norm1(x))))))
+        return out
+
+
+class DenseBlock(nn.ModuleDict):
+    """Layers that each add `growth_rate` channels to everything before them.
+
+    Fused, they share one buffer, so no concatenation is copied. With `memory_efficient` the backward
+    pass also recomputes the bottlenecks.
+    """
+
+    _version = 2
+
+    def __init__(
+        self,
+        num_layers: int,
+        num_input_features: int,
+        bn_size: int = 4,
+        growth_rate: int = 32,
+        drop_rate: float = 0.0,
+        memory_efficient: bool = False,
+        *,
+        bottleneck: bool = True,
+    ) -> None:
+        super().__init__()
+        if growth_rate < 1 or bn_size < 1 or not 0 <= drop_rate <= 1:
+            raise ValueError(
+                "Expected a positive growth_rate and bn_size, and a drop_rate from 0 to 1; "
+                f"got {growth_rate}, {bn_size} and {drop_rate}"
+            )
+        for index in range(num_layers):
+            width = num_input_features + index * growth_rate
+            sizes = (width, growth_rate, bn_size) if bottleneck else (width, growth_rate)
+            layer = (DenseLayer if bottleneck else PlainLayer)(*sizes, drop_rate, memory_efficient)
+            self.add_module(f"denselayer{index + 1}", layer)
+
+    def stock_forward(self, init_features: Tensor) -> Tensor:
+        features = [init_features]
+        for layer in self.values():
+            features.append(layer(features))
+        return torch.cat(features, 1)
+
+    def forward(self, init_features: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
+            if not dispatch.bypassed(init_features):
+                return dispatch.run_block(self, init_features, concatenates=False)  # type: ignore[no-any-return]
+        return self.stock_forward(init_features)
+
+
+class SequentialDenseBlock(nn.Sequential):
+    """What `accelerate` makes of a block whose layers do their own concatenation."""
+
+    def stock_forward(self, input: Tensor) -> Tensor:
+        for layer in self:
+            input = layer(input)
+        return input
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102
+            if not dispatch.bypassed(input):
+                return dispatch.run_block(self, input, concatenates=True)  # type: ignore[no-any-return]
+        return self.stock_forward(input)

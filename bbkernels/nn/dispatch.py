@@ -1,0 +1,200 @@
+"""Decides, on every call, what serves each run of a container: kernels or its stock children."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..kernels.backend import Backend
+from ..kernels.chip import chip_of, why_no_kernels
+from ..ops import library
+from ..ops.program import Program, program_for
+from ..ops.shapes import Described
+from ..ops.steps import Conv, units
+from .chain import Chain
+from .known import BLOCK
+from .mode import FusionError, current_mode
+from .reader import Children, Reader, Watcher
+from .runs import Part, Run, block_run, find_runs
+
+MOST_PIXELS = 2**30
+
+#: Told of the container, its runs, and then the program that served them or the reason none did.
+Observer = Callable[[nn.Module, Sequence[Run], Program | str | None], None]
+observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+def being_traced(x: Any) -> bool:
+    """Exporters and tracers get the stock children, and so plain operators."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
+
+
+def compute_dtype(x: Tensor) -> tuple[torch.dtype, bool]:
+    kind = x.device.type
+    if kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind), True
+    return x.dtype, False
+
+
+def why_not_input(x: Any) -> str | None:
+    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x.dim() != 4:
+        return "the input is not a dense tensor of 4 dimensions"
+    if not x.is_floating_point():
+        return f"the input is in {x.dtype}"
+    if x.shape[0] * x.shape[2] * x.shape[3] > MOST_PIXELS:
+        return "the batch has more than 2^30 pixels"
+    if torch.compiler.is_compiling():
+        return None
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        return "torch.func and forward-mode AD need PyTorch's own operators"
+    if torch._C._len_torch_dispatch_stack() or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return "a dispatch mode or a tensor subclass needs to see PyTorch's own operators"
+    return "the input is on the meta device" if x.is_meta else None
+
+
+def why_not_tensors(chain: Chain, tensors: list[Tensor]) -> str | None:
+    for tensor in tensors:
+        if type(tensor) not in (Tensor, nn.Parameter):
+            return f"a weight is a {type(tensor).__name__}"
+        if tensor.layout != torch.strided or (tensor.dim() == 1 and not tensor.is_contiguous()):
+            return "a weight is not dense"
+    for unit in units(*chain.steps):
+        if isinstance(unit, Conv) and tuple(tensors[unit.weight].shape[2:]) != (unit.size, unit.size):
+            return "a convolution's weight does not have its kernel_size"
+    return None
+
+
+def call_stock(run: Run, x: Any, stock: Callable[[Any], Any] | None) -> Any:
+    for part in run.parts:
+        if part.role == BLOCK:
+            x = (stock or getattr(part.module, "stock_forward", part.module))(x)
+        elif not part.inner:
+            x = part.module(x)
+    return x
+
+
+class Call:
+    """One call of a container. `stock` stands in for its children if it is a dense block."""
+
+    def __init__(self, container: nn.Module, stock: Callable[[Any], Any] | None = None) -> None:
+        self.container, self.stock = container, stock
+
+    def _report(self, runs: Sequence[Run], outcome: Program | str | None) -> None:
+        if not torch.compiler.is_compiling() and (notify := observer.get()):
+            notify(self.container, runs, outcome)
+
+    def _refuse(self, runs: Sequence[Run], reason: str | None) -> None:
+        if reason and current_mode() == "strict":
+            name = runs[0].parts[0].name or type(self.container).__name__
+            raise FusionError(f"Cannot fuse {name} ({runs[0].description}): {reason}. Use fusion('auto') to fall back")
+        self._report(runs, reason)
+
+    def fall_back(self, runs: Sequence[Run], reason: str | None, x: Any) -> Any:
+        self._refuse(runs, reason)
+        for run in runs:
+            x = call_stock(run, x, self.stock)
+        return x
+
+    def segment(self, segment: Chain | Run, x: Any) -> tuple[Any, torch.memory_format | None]:
+        """The output and, if that is still to be applied, the memory format that stock gives it."""
+        if isinstance(segment, Run):
+            return self.fall_back([segment], segment.reason, x), None
+        if reason := why_not_input(x):
+            return self.fall_back(segment.runs, reason, x), None
+        if x.shape[0] == 0:
+            return self.fall_back(segment.runs, None, x), None
+        if type(x) is not Tensor and not torch.compiler.is_compiling() and torch.overrides.has_torch_function_unary(x):
+            # The subclass wraps our result as it would an operator's.
+            return torch.overrides.handle_torch_function(lambda x: self.segments([segment], x), (x,), x), None
+        return self._chain(segment, x)
+
+    def _chain(self, chain: Chain, x: Tensor) -> tuple[Tensor, torch.memory_format | None]:
+        tensors, (dtype, autocast) = chain.tensors(), compute_dtype(x)
+        compiling = torch.compiler.is_compiling()
+        signature = None if compiling else chain.signature(tensors)
+        slow = library.why_no_kernels(x.device, dtype) if compiling else why_no_kernels(x.device, dtype)
+        reason = None if signature else why_not_tensors(chain, tensors)
+        if reason or (slow and (compiling or not chain.recomputes)):
+            return self.fall_back(chain.runs, reason or slow, x), None
+        tf32 = dtype == torch.float32 and library.convolutions_allow_tf32()
+        if compiling:
+            return library.run_chain(chain.steps, x, tensors, dtype, autocast, tf32), None
+        if slow:
+            self._refuse(chain.runs, f"{slow}, so the shared buffer runs on PyTorch's operators")
+        backend = Backend(x.device, dtype, None if slow else chip_of(x.device), tf32)
+        program = program_for(signature or chain.sign(tensors), Described.of(x), backend, autocast, torch.is_grad_enabled())
+        with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
+            out = program(x, tensors)
+        if not slow:
+            self._report(chain.runs, program)
+        return out, program.output_format
+
+    def segments(self, segments: Sequence[Chain | Run], x: Any) -> Any:
+        for segment in segments:
+            x, memory_format = self.segment(segment, x)
+            if memory_format is not None:
+                x = x.contiguous(memory_format=memory_format)
+        return x
+
+
+def segments_of(runs: list[Run], reader: Reader) -> list[Chain | Run]:
+    """Fusable runs that follow one another become a chain; the others stay as they are."""
+    segments: list[Chain | Run] = []
+    fusable: list[Run] = []
+    for run in [*runs, None]:
+        if run is not None and run.recognised and run.reason is None:
+            fusable.append(run)
+            continue
+        segments += [Chain(fusable, reader)] if fusable else []
+        segments += [] if run is None else [run]
+        fusable = []
+    return segments
+
+
+class Memo:
+    """What a container made of its children, for as long as nothing about them changes.
+
+    It lives in the container's `__dict__`, and a copy or a pickle starts with an empty one.
+    """
+
+    def __init__(self) -> None:
+        self.entry: tuple[Children, Watcher, list[Chain | Run]] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Memo, ()
+
+
+def remembered(container: nn.Module, children: Children, find: Callable[[Reader], list[Run]]) -> list[Chain | Run]:
+    if torch.compiler.is_compiling():
+        return segments_of(find(Reader()), Reader())
+    memo = container.__dict__.get("_memo") or container.__dict__.setdefault("_memo", Memo())
+    entry = memo.entry
+    if entry is None or entry[0] != children or not entry[1].unchanged() or not all(map(intact, entry[2])):
+        watcher = Watcher()
+        entry = memo.entry = children, watcher, segments_of(find(watcher), watcher)
+    segments: list[Chain | Run] = entry[2]
+    return segments
+
+
+def intact(segment: Chain | Run) -> bool:
+    """Whether every tensor is still there: setting a bias to None changes the steps."""
+    return isinstance(segment, Run) or type(None) not in map(type, segment.tensors())
+
+
+def bypassed(x: Any) -> bool:
+    return current_mode() == "off" or being_traced(x)
+
+
+def run_sequence(container: nn.Module, children: Children, x: Any, whole: bool = False) -> Any:
+    segments = remembered(container, children, lambda reader: find_runs(children, whole, reader))
+    return Call(container).segments(segments, x)
+
+
+def run_block(block: Any, x: Any, concatenates: bool) -> Any:
+    children = list(block._modules.items())
+    # The part leaves the block out, or the memo would keep its own container alive.
+    segments = remembered(block, children, lambda reader: [block_run(Part(BLOCK, "", None), children, concatenates, reader)])
+    return Call(block, block.stock_forward).segments(segments, x)

@@ -1,0 +1,48 @@
+"""The container that fuses its children, and the parts that are built on it."""
+
+from collections import OrderedDict
+
+import torch
+from torch import nn
+
+from . import dispatch
+from .known import known
+
+
+class FusedSequential(nn.Sequential):
+    """`nn.Sequential` that fuses the runs of children that it knows, and calls the others as they are."""
+
+    def forward(self, input):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201 - any type, as in nn.Sequential
+        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
+            if not dispatch.bypassed(input):
+                return dispatch.run_sequence(self, list(self._modules.items()), input, known(type(self)).kind == "unit")
+        for module in self:
+            input = module(input)
+        return input
+
+
+class Unit(FusedSequential):
+    """Named children that make one run. A slice of it is a FusedSequential."""
+
+    def __getitem__(self, index: slice | int) -> nn.Module:
+        if isinstance(index, slice):
+            return FusedSequential(OrderedDict(list(self._modules.items())[index]))
+        return super().__getitem__(index)
+
+
+class BNReLUConv2d(Unit):
+    """`norm`, `relu` and `conv`, a size-keeping convolution that is fused at sizes 1 and 3."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 1, bias: bool = False) -> None:
+        super().__init__()
+        self.norm = nn.BatchNorm2d(in_channels)
+        self.relu = nn.ReLU(inplace=True)
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=bias)
+
+
+class Transition(BNReLUConv2d):
+    """BN, ReLU, a 1x1 convolution and a 2x2 average pool, between two dense blocks."""
+
+    def __init__(self, num_input_features: int, num_output_features: int) -> None:
+        super().__init__(num_input_features, num_output_features)
+        self.pool = nn.AvgPool2d(kernel_size=2, stride=2)

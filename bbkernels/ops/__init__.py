@@ -1,0 +1,1 @@
+"""Differentiable chains of steps, each a schedule of primitives forward and backward."""

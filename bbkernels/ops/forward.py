@@ -1,0 +1,127 @@
+"""The forward schedule."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.primitives import IDENTITY, Activation, Dropout, Filter, Partials, Pool, Primitives, Sink
+from .outline import Operands, Outline
+from .steps import Average, Block, Conv, Layer, MaxPool, Unit
+
+
+@dataclass
+class Features:
+    """An image that is written a range of channels at a time, and its batch statistics so far.
+
+    A channel's statistics are the same for every layer that reads it, so its writer takes them.
+    """
+
+    tensor: Tensor
+    moments: Tensor | None
+    width: int = 0
+    fresh: Partials | None = None  # of the last range, not yet merged into `moments`
+
+    @property
+    def written(self) -> Tensor:
+        return self.tensor[:, : self.width]
+
+
+class Forward:
+    def __init__(self, primitives: Primitives, outline: Outline, tensors: Mapping[Any, Tensor]) -> None:
+        self.k, self.outline, self.tensors = primitives, outline, tensors
+        self.results: dict[Any, Tensor] = {"affines": primitives.table(max(1, outline.affines_size))}
+        self.operands = Operands(outline, tensors, self.results["affines"])
+
+    def run(self) -> dict[Any, Tensor]:
+        """The output, the norms' affines, and whatever else the backward pass reads."""
+        outline = self.outline
+        x = self._features(self.tensors["x"], outline.measured(0))
+        x.width, x.fresh = x.tensor.shape[1], self.k.measure(x.tensor) if outline.measured(0) else None
+        done = 0
+        for i, step in enumerate(outline.steps):
+            self.k.label = step.run
+            if outline.rereads(i) and outline.name(i) not in ("x", "out"):
+                self.results[outline.name(i)] = x.tensor
+            if isinstance(step, Block):
+                for layer in step.layers:
+                    self._layer(layer, x, keep=outline.flows[i + 1] and not layer.recompute)
+            elif i >= done and not outline.in_place(i):
+                x, done = self._step(i, step, x)
+        return {"out": x.tensor} | self.results
+
+    def _step(self, i: int, step: Conv | MaxPool | Average, x: Features) -> tuple[Features, int]:
+        """Run step i, and any after it that fuse with it. Returns the result and its number."""
+        k, outline = self.k, self.outline
+        source, before = x.written, IDENTITY if outline.hoisted(i) else self._activation(step, x)
+        convs, pool, end = self._stack(i) if isinstance(step, Conv) else ([], None, i + 1)
+        whole = outline.values[outline.owner(end)]
+        out = self._features(k.image(whole.shape, whole.dtype), outline.measured(end))
+        sink = self._next(out, outline.values[end].shape[1])
+        if isinstance(step, Conv):
+            out.fresh = k.conv_stack(source, before, convs, pool, sink)
+        elif isinstance(step, MaxPool):
+            out.fresh = k.max_pool(source, before, step.size, sink, self._winners(i))
+        else:
+            out.fresh = k.average(source, before, step.size, sink)
+        return out, end
+
+    def _stack(self, i: int) -> tuple[list[tuple[Filter, Activation]], Pool | None, int]:
+        """The convolutions from step i on, and their pool, between which no image has to be kept."""
+        outline, convs = self.outline, []
+        while isinstance(conv := outline.steps[i], Conv):
+            i += 1
+            following = outline.steps[i] if outline.hoisted(i) else None
+            after = self._activation(following) if isinstance(following, Unit) else IDENTITY
+            convs.append((self.operands.filter(conv), after))
+            if isinstance(following, MaxPool):
+                return convs, Pool(following.size, self._winners(i)), i + 1
+            if not isinstance(following, Conv) or outline.rereads(i):
+                break
+        return convs, None, i
+
+    def _layer(self, layer: Layer, features: Features, keep: bool) -> None:
+        """Add a dense layer's channels to the block's buffer, so that no concatenation is copied."""
+        k, first, last = self.k, layer.convs[0], layer.convs[-1]
+        x, before = features.written, self._activation(first, features)
+        out = self._next(features, self.outline.growth(layer), dropout=self.operands.dropout(layer))
+        narrowing, growing = self.operands.filter(first), self.operands.filter(last)
+        if first is last:
+            features.fresh = k.conv(x, before, growing, out)
+        elif self.outline.applies_early(last):
+            features.fresh = k.conv_stack(x, before, [(narrowing, self._activation(last)), (growing, IDENTITY)], None, out)
+        else:
+            shape = narrowing.output_shape(x.shape)
+            bottleneck = self._features(k.image(shape), measured=bool(last.norm and last.norm.batch))
+            bottleneck.fresh = k.conv(x, before, narrowing, self._next(bottleneck, shape[1]))
+            features.fresh = k.conv(bottleneck.tensor, self._activation(last, bottleneck), growing, out)
+            if keep:
+                self.results["bottleneck", layer] = bottleneck.tensor
+
+    def _features(self, tensor: Tensor, measured: bool) -> Features:
+        return Features(tensor, self.k.table(tensor.shape[1], 2) if measured else None)
+
+    def _next(self, out: Features, channels: int, dropout: Dropout | None = None) -> Sink:
+        if out.moments is not None and out.fresh:
+            self.k.fold_batch(out.moments[: out.width], out.fresh, None, None)
+        out.width += channels
+        return Sink(out.tensor[:, out.width - channels : out.width], IDENTITY, dropout, out.moments is not None)
+
+    def _activation(self, unit: Unit, x: Features | None = None) -> Activation:
+        activation, norm = self.operands.activation(unit), unit.norm
+        if norm and activation.affine is not None:
+            parameters = self.operands.parameters(norm)
+            if norm.batch:
+                assert x is not None and x.moments is not None
+                self.k.fold_batch(x.moments[: x.width], x.fresh, parameters, activation.affine)
+                x.fresh = None
+            else:
+                self.k.fold_running(parameters, self.tensors[norm.mean], self.tensors[norm.variance], activation.affine)
+        return activation
+
+    def _winners(self, i: int) -> Tensor | None:
+        if self.outline.flows[i + 1]:
+            self.results["winners", i] = self.k.image(self.outline.values[i + 1].shape, torch.uint8)
+        return self.results.get(("winners", i))

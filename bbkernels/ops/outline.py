@@ -1,0 +1,133 @@
+"""The decisions that an op's forward and backward schedules must agree on."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.primitives import Activation, Dropout, Filter, NormParameters
+from ..kernels.recording import Layout
+from .shapes import Follower, Value
+from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, slots, units
+
+AFFINE_ROWS = 4
+
+
+def with_copies(steps: Sequence[Step], wanted: frozenset[int], saving: bool) -> list[Step]:
+    """Add the size-1 averages that move images into and out of buffers, and sum a bias's gradient."""
+    result: list[Step] = []
+    for step in [*steps, None]:
+        last = result[-1] if result else None
+        if isinstance(step, Block) and (last is None or isinstance(last, Block)):
+            result.append(Average(step.run, None, False, 1))
+        elif isinstance(last, Conv) and last.bias in wanted and (step is None or isinstance(step, Block)):
+            result.append(Average(last.run, None, False, 1))
+        elif isinstance(last, Block) and step is None and saving:
+            # The caller may write to the output, and the backward pass needs the buffer.
+            result.append(Average(last.run, None, False, 1))
+        if step is not None:
+            result.append(step)
+    return result
+
+
+class Outline:
+    """Steps on one input. Value i is the input of step i, and the last value is the output."""
+
+    def __init__(
+        self, steps: Sequence[Step], x: Value, follower: Follower, layouts: Sequence[Layout], wanted: frozenset[int], x_wanted: bool
+    ) -> None:
+        self.slots = tuple(slots(*steps))
+        self.wanted = wanted.intersection(self.slots)
+        self.saving = x_wanted or bool(self.wanted)
+        self.steps = with_copies(steps, self.wanted, self.saving)
+        self.values = list(itertools.accumulate(self.steps, lambda x, step: follower.follow(step, x), initial=x))
+        self.layouts = layouts
+        #: Whether the gradient of each value is needed.
+        self.flows = [x_wanted or not self.wanted.isdisjoint(slots(*self.steps[:i])) for i in range(len(self.values))]
+        self.norm_inputs = {unit.norm: follower.norm_inputs[unit.norm] for unit in units(*steps) if unit.norm}
+        ends = itertools.accumulate((AFFINE_ROWS * x.shape[1] for x in self.norm_inputs.values()), initial=0)
+        *starts, self.affines_size = ends
+        self._affine_starts = dict(zip(self.norm_inputs, starts, strict=True))
+        #: The layout of each dropout mask, by its layer.
+        self.masks = {
+            layer: Layout(value.layout.shape, value.layout.strides, torch.uint8)
+            for step, x in zip(self.steps, self.values, strict=False)
+            if isinstance(step, Block)
+            for layer in step.layers
+            if layer.dropout and (value := x.with_channels(self.growth(layer)))
+        }
+
+    def growth(self, layer: Layer) -> int:
+        return self.layouts[layer.convs[-1].weight].shape[0]
+
+    def affine(self, affines: Tensor, norm: Norm) -> Tensor:
+        start, channels = self._affine_starts[norm], self.norm_inputs[norm].shape[1]
+        return affines[start : start + AFFINE_ROWS * channels].view(AFFINE_ROWS, channels)
+
+    def applies_early(self, unit: Unit) -> bool:
+        """Whether a convolution before `unit` may apply its activation, and forget the raw result."""
+        return unit.norm is None or not (unit.norm.batch or self.saving)
+
+    def hoisted(self, i: int) -> bool:
+        """Whether the step before step i applies step i's activation."""
+        if not 0 < i < len(self.steps) or not isinstance(self.steps[i - 1], Conv):
+            return False
+        step = self.steps[i]
+        return not isinstance(step, Block) and self.applies_early(step)
+
+    def in_place(self, i: int) -> bool:
+        """Whether value i is the start of value i + 1."""
+        step = self.steps[i] if i < len(self.steps) else None
+        return isinstance(step, Block) or (isinstance(step, Average) and step.size == 1 and self.hoisted(i))
+
+    def owner(self, i: int) -> int:
+        """The value whose memory holds value i."""
+        return self.owner(i + 1) if self.in_place(i) else i
+
+    def name(self, i: int) -> Any:
+        owner = self.owner(i)
+        return "x" if owner == 0 else "out" if owner == len(self.steps) else ("value", owner)
+
+    def measured(self, i: int) -> bool:
+        """Whether anything normalizes the memory of value i by batch statistics."""
+        readers: list[Unit] = []
+        for step in self.steps[i : self.owner(i) + 1]:
+            readers += [layer.convs[0] for layer in step.layers] if isinstance(step, Block) else [step]
+        return any(unit.norm and unit.norm.batch for unit in readers)
+
+    def rereads(self, i: int) -> bool:
+        """Whether the backward pass of step i reads value i."""
+        step = self.steps[i]
+        if not self.flows[i + 1]:
+            return False
+        if isinstance(step, Block) or step.norm:
+            return True
+        if isinstance(step, Conv):
+            return step.weight in self.wanted or (step.relu and self.flows[i])
+        return isinstance(step, Average) and step.relu
+
+
+class Operands:
+    """An op's tensors by name, as the primitives take them."""
+
+    def __init__(self, outline: Outline, tensors: Mapping[Any, Tensor], affines: Tensor) -> None:
+        self._outline, self._tensors, self._affines = outline, tensors, affines
+
+    def optional(self, slot: int | None) -> Tensor | None:
+        return None if slot is None else self._tensors[slot]
+
+    def filter(self, conv: Conv) -> Filter:
+        return Filter(self._tensors[conv.weight], self.optional(conv.bias), conv.stride)
+
+    def parameters(self, norm: Norm) -> NormParameters:
+        return NormParameters(self.optional(norm.weight), self.optional(norm.bias), norm.eps)
+
+    def activation(self, unit: Unit) -> Activation:
+        return Activation(self._outline.affine(self._affines, unit.norm) if unit.norm else None, unit.relu)
+
+    def dropout(self, layer: Layer) -> Dropout | None:
+        if not layer.dropout:
+            return None
+        return Dropout(self._tensors[layer], 0.0 if layer.dropout == 1 else 1 / (1 - layer.dropout))

@@ -1,0 +1,46 @@
+"""An op in differentiable PyTorch operators, for gradients of gradients."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..kernels.primitives import window_of
+from .outline import Operands, Outline
+from .steps import Block, Conv, MaxPool, Step
+
+
+def compute(outline: Outline, tensors: Mapping[Any, Tensor], dtype: torch.dtype) -> Tensor:
+    operands = Operands(outline, tensors, tensors["affines"])
+
+    def run(step: Step, x: Tensor) -> Tensor:
+        if isinstance(step, Block):
+            for layer in step.layers:
+                new = x
+                for conv in layer.convs:
+                    new = run(conv, new)
+                if dropout := operands.dropout(layer):
+                    new = new * dropout.keep * dropout.scale
+                x = torch.cat([x, new], 1)
+            return x
+        if norm := step.norm:
+            running = (None, None) if norm.batch else (tensors[norm.mean], tensors[norm.variance])
+            parameters = operands.parameters(norm)
+            x = torch.batch_norm(x, parameters.weight, parameters.bias, *running, norm.batch, 0.0, norm.eps, False)
+        if step.relu:
+            x = x.relu()
+        if isinstance(step, Conv):
+            filter = operands.filter(step)
+            bias = None if filter.bias is None else filter.bias.to(dtype)
+            return F.conv2d(x.to(dtype), filter.weight.to(dtype), bias, filter.stride, filter.size // 2)
+        if isinstance(step, MaxPool):
+            return F.max_pool2d(x, step.size, 2, step.size - 2)
+        return F.avg_pool2d(x, window_of(step.size, x.shape))
+
+    x = tensors["x"]
+    with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
+        for step in outline.steps:
+            x = run(step, x)
+    return x

@@ -1,0 +1,112 @@
+"""Follows an input through a chain: what stock PyTorch would give, or the error it would raise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from ..kernels.primitives import channels_last_strides, pixels
+from ..kernels.recording import Layout
+from .steps import Average, Block, Conv, MaxPool, Norm, Step
+
+
+class Described(NamedTuple):
+    """All that matters about a tensor, short of its values."""
+
+    layout: Layout
+    device: torch.device
+    requires_grad: bool
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Described":
+        return Described(Layout.of(tensor), tensor.device, tensor.requires_grad)
+
+
+@dataclass(frozen=True)
+class Value:
+    """An image between two steps. `channels_last` is the memory format that stock gives it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool
+
+    @property
+    def layout(self) -> Layout:
+        """How we hold it."""
+        return Layout(self.shape, channels_last_strides(self.shape), self.dtype)
+
+    def with_channels(self, channels: int) -> "Value":
+        return replace(self, shape=(self.shape[0], channels, *self.shape[2:]))
+
+
+def looks_channels_last(layout: Layout) -> bool:
+    return torch._prims_common.suggest_memory_format(layout.empty("meta")) == torch.channels_last
+
+
+class Follower:
+    def __init__(self, tensors: Sequence[Described], autocast: torch.dtype | None) -> None:
+        self._layouts, self._autocast = [tensor.layout for tensor in tensors], autocast
+        self.norm_inputs: dict[Norm, Value] = {}
+
+    def follow(self, step: Step, x: Value) -> Value:
+        if isinstance(step, Block):
+            return self._block(step, x)
+        if step.norm:
+            self._norm(step.norm, x)
+        return self._conv(step, x) if isinstance(step, Conv) else self._pool(step, x)
+
+    def _norm(self, norm: Norm, x: Value) -> None:
+        self.norm_inputs[norm] = x
+        for slot in (norm.weight, norm.bias, norm.mean, norm.variance):
+            if slot is None:
+                continue
+            layout = self._layouts[slot]
+            if layout.shape != (x.shape[1],):
+                raise RuntimeError(f"A BatchNorm2d of {layout.shape[0]} channels got an input with {x.shape[1]}")
+            if layout.dtype not in (x.dtype, torch.promote_types(x.dtype, torch.float32)):
+                raise RuntimeError(f"A BatchNorm2d in {layout.dtype} got an input in {x.dtype}; cast one of them")
+        if norm.batch and pixels(x.shape) == 1:
+            raise ValueError(
+                f"Expected more than 1 value per channel when training, got input size {torch.Size(x.shape)}; "
+                "use a larger batch or image, or call eval()"
+            )
+
+    def _conv(self, conv: Conv, x: Value) -> Value:
+        weight = self._layouts[conv.weight]
+        if weight.shape[1] != x.shape[1]:
+            raise RuntimeError(
+                f"Given a weight of size {list(weight.shape)}, expected input{list(x.shape)} to have "
+                f"{weight.shape[1]} channels, but got {x.shape[1]} channels instead"
+            )
+        if conv.bias is not None and self._layouts[conv.bias].shape != weight.shape[:1]:
+            raise RuntimeError(f"A Conv2d of {weight.shape[0]} filters has a bias of size {self._layouts[conv.bias].shape}")
+        for dtype in (self._layouts[slot].dtype for slot in (conv.weight, conv.bias) if slot is not None):
+            if dtype != x.dtype and (self._autocast is None or dtype == torch.float64):
+                raise RuntimeError(
+                    f"Input type ({x.dtype}) and weight type ({dtype}) should be the same; "
+                    "cast one of them, or use torch.autocast"
+                )
+        height, width = ((size - 1) // conv.stride + 1 for size in x.shape[2:])
+        channels_last = x.channels_last or looks_channels_last(weight)
+        return Value((x.shape[0], weight.shape[0], height, width), self._autocast or x.dtype, channels_last)
+
+    def _pool(self, pool: MaxPool | Average, x: Value) -> Value:
+        if isinstance(pool, MaxPool):
+            height, width = ((size + pool.size - 2) // 2 for size in x.shape[2:])
+        else:
+            height, width = (size // (pool.size or size) for size in x.shape[2:])
+        if height == 0 or width == 0:
+            raise RuntimeError(
+                f"The image is too small: it has shrunk to {x.shape[2]}x{x.shape[3]} before a 2x2 pool. "
+                "Use a larger input"
+            )
+        return replace(x, shape=(*x.shape[:2], height, width))
+
+    def _block(self, block: Block, x: Value) -> Value:
+        for layer in block.layers:
+            new = x
+            for conv in layer.convs:
+                new = self.follow(conv, new)
+            x = replace(x.with_channels(x.shape[1] + new.shape[1]), dtype=torch.promote_types(x.dtype, new.dtype))
+        return x

@@ -1,0 +1,85 @@
+"""What a chain of fused layers computes, as hashable data.
+
+Every step is an optional norm, an optional ReLU and then one operation, so a convolution's own BN
+and ReLU belong to the step after it. Integers named like tensors are slots in the chain's list of
+parameters and buffers.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Norm:
+    number: int  # its position among the chain's norms
+    weight: int | None
+    bias: int | None
+    mean: int | None
+    variance: int | None
+    counter: int | None  # present if the running statistics are to be updated
+    eps: float
+    momentum: float | None
+    batch: bool  # normalizes by the batch's statistics
+
+    @property
+    def slots(self) -> tuple[int, ...]:
+        """What normalizing reads."""
+        running = () if self.batch else (self.mean, self.variance)
+        return tuple(slot for slot in (self.weight, self.bias, *running) if slot is not None)
+
+
+@dataclass(frozen=True)
+class Unit:
+    run: int  # the run of modules that it came from
+    norm: Norm | None
+    relu: bool
+
+
+@dataclass(frozen=True)
+class Conv(Unit):
+    weight: int
+    bias: int | None
+    size: int
+    stride: int
+
+
+@dataclass(frozen=True)
+class MaxPool(Unit):
+    size: int  # 2, or 3 with padding; the stride is 2
+
+
+@dataclass(frozen=True)
+class Average(Unit):
+    size: int  # 1 leaves the activated image as it is; 0 pools all of it
+
+
+@dataclass(frozen=True)
+class Layer:
+    convs: tuple[Conv, ...]  # a bottleneck has two
+    dropout: float
+    recompute: bool
+
+
+@dataclass(frozen=True)
+class Block:
+    run: int
+    layers: tuple[Layer, ...]
+
+
+Step = Conv | MaxPool | Average | Block
+
+
+def units(*steps: Step) -> Iterator[Unit]:
+    for step in steps:
+        if isinstance(step, Block):
+            yield from (conv for layer in step.layers for conv in layer.convs)
+        else:
+            yield step
+
+
+def slots(*steps: Step) -> Iterator[int]:
+    for unit in units(*steps):
+        if unit.norm:
+            yield from unit.norm.slots
+        if isinstance(unit, Conv):
+            yield from (slot for slot in (unit.weight, unit.bias) if slot is not None)

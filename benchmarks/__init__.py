@@ -1,0 +1,1 @@
+"""Benchmarks and tuning tools. Run them from the root of the repository."""

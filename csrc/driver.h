@@ -1,0 +1,36 @@
+// The CUDA driver, reached through the static runtime, so that the module imports where no driver is.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+namespace bbkernels {
+
+inline void check(cudaError_t code, const char* what) {
+  if (code != cudaSuccess) throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(code));
+}
+
+template <class Function> Function* driver_function(const char* name) {
+  void* found = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &found, 12040, cudaEnableDefault), name);
+  if (!found) throw std::runtime_error(std::string("The CUDA driver lacks ") + name);
+  return reinterpret_cast<Function*>(found);
+}
+
+inline void check(CUresult code, const char* what) {
+  if (code == CUDA_SUCCESS) return;
+  const char* text = "unknown error";
+  driver_function<decltype(cuGetErrorString)>("cuGetErrorString")(code, &text);
+  throw std::runtime_error(std::string(what) + ": " + text);
+}
+
+#define DRIVER(name, ...)                                     \
+  do {                                                        \
+    static const auto call = driver_function<decltype(name)>(#name); \
+    check(call(__VA_ARGS__), #name);                          \
+  } while (0)
+
+}  // namespace bbkernels

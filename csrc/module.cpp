@@ -1,0 +1,24 @@
+// The Python module. It takes pointers and a stream, so it builds without PyTorch.
+#include <cuda_runtime.h>
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "plan.h"
+
+namespace py = pybind11;
+using namespace bbkernels;
+
+PYBIND11_MODULE(_C, module) {
+  module.def("driver_problem", [] {
+    int devices = 0;
+    const cudaError_t code = cudaGetDeviceCount(&devices);
+    return std::string(code == cudaSuccess ? "" : cudaGetErrorString(code));
+  });
+  module.def("load_kernel", load_kernel);
+  module.attr("cuda_version") = CUDART_VERSION;
+  py::class_<Plan>(module, "Plan")
+      .def(py::init<int>())
+      .def("add_compiled", &Plan::add_compiled)
+      .def("add_native", &Plan::add_native)
+      .def("run", &Plan::run, py::call_guard<py::gil_scoped_release>());
+}

@@ -1,0 +1,67 @@
+"""The same tests run on a GPU where there is one, and otherwise in Triton's interpreter."""
+
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+    import interpreter
+
+    interpreter.mend()
+
+import bbkernels
+from bbkernels.kernels.recording import Layout
+from bbkernels.ops.program import program_for
+
+GUARD = 256
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip("needs a GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _strict_and_seeded():
+    """No test passes by falling back, unless it asks to."""
+    torch.manual_seed(0)
+    with bbkernels.fusion("strict"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def poisoned_memory(monkeypatch):
+    """Fresh buffers hold NaN, between guard bands that must survive. Undo the patch to measure memory."""
+    plain, bands = Layout.empty, []
+
+    def empty(layout, device):
+        if torch.device(device).type == "meta" or torch.compiler.is_compiling() or layout.span > 2**24:
+            return plain(layout, device)
+        raw = torch.full((layout.span * layout.dtype.itemsize + 2 * GUARD,), 255, dtype=torch.uint8, device=device)
+        bands.extend([raw[:GUARD], raw[-GUARD:]])
+        inner = raw.untyped_storage()[GUARD:-GUARD]
+        return torch.empty(0, dtype=layout.dtype, device=device).set_(inner, 0, layout.shape, layout.strides)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Layout, "empty", empty)
+        yield patch
+    assert not bands or all(bool((band == 255).all()) for band in bands), "a kernel wrote outside its buffer"
+
+
+@pytest.fixture
+def fresh_programs():
+    """For tests that change how programs are built."""
+    program_for.cache_clear()
+    yield
+    program_for.cache_clear()
+
+
+@pytest.fixture
+def no_tf32():
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield

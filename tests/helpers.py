@@ -1,0 +1,60 @@
+import pytest
+import torch
+from torch import nn
+
+import bbkernels
+from bbkernels.cli.accuracy import judge, projection
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
+
+
+def randn(*shape, dtype=torch.float32, channels_last=False):
+    x = torch.randn(*shape).to(DEVICE, dtype)
+    return x.contiguous(memory_format=torch.channels_last) if channels_last else x
+
+
+def trained(model):
+    """Give norms and biases values like a trained network's: some scales negative, some next to zero."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            if module.affine:
+                module.weight.data.uniform_(0.5, 1.5)[::5] *= -1
+                module.weight.data[3::11] = 1e-8
+                module.bias.data.normal_(0.1, 0.3)
+            if module.track_running_stats:
+                module.running_mean.normal_(0, 0.3)
+                module.running_var.uniform_(0.5, 2)
+        elif isinstance(module, nn.Conv2d) and module.bias is not None:
+            module.bias.data.normal_(0, 0.3)
+    return model.to(DEVICE)
+
+
+def small_densenet(**options):
+    defaults = {"growth_rate": 8, "block_config": (2, 2), "num_init_features": 16, "num_classes": 5}
+    return trained(bbkernels.DenseNet(**defaults | options))
+
+
+def small_vgg(batch_norm=False):
+    return trained(bbkernels.make_layers([16, 16, "M", 32, 32, "M"], batch_norm))
+
+
+def assert_accurate(model, x, dtype=None, backward=True, mode="strict"):
+    _, verdicts = judge(model, x, dtype, projection if backward else None, mode)
+    assert all(verdict.passed for verdict in verdicts), "\n".join(map(str, verdicts))
+
+
+def assert_close(got, want):
+    """For results that must agree in float32. Tests that use it switch TF32 off."""
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def stock(function, *arguments):
+    with bbkernels.fusion("off"):
+        return function(*arguments)
+
+
+def kernels_of(model, x):
+    return {name for row in bbkernels.explain(model, x).rows for name in row.kernels}
