@@ -14,6 +14,7 @@ import torch
 from bbkernels.cli.measure import Case, Workload, contending
 from bbkernels.kernels.backend import Backend
 from bbkernels.kernels.recording import Launch, Recording, views
+from bbkernels.kernels.triton.arguments import Windows
 from bbkernels.ops.program import program_for
 
 PYTORCH = "PyTorch"
@@ -56,13 +57,16 @@ def timeline(workload: Workload) -> list[tuple[Launch | str, float]]:
     return times
 
 
-def describe(launch: Launch | str) -> str:
+def describe(launch: Launch | str, detailed: bool = False) -> str:
     if isinstance(launch, str):
         return f"{PYTORCH}: {launch[:70]}"
     images = [view.layout.shape for view in views(launch) if len(view.layout.shape) == 4]
-    if not images or launch.name in ("pack_filters", "unpack_gradient"):
+    if not images or launch.name in ("pack_filters", "finish"):
         return launch.name
     taps = f" of {launch.arguments[1]} taps" if launch.name == "hopper_dense_backward" else ""
+    if detailed:
+        windows = [argument for argument in launch.arguments if isinstance(argument, Windows)]
+        taps = f" of {windows[0].TAP_ROWS.value} rows" if windows else " thin" * (images[0][1] <= 48)
     return f"{launch.name}{taps} at {images[0][2]}x{images[0][3]}"
 
 

@@ -1,6 +1,6 @@
 // A 3x3 convolution of 64 or 128 channels, for VGG's first stages and their input gradients.
 //
-// A block keeps 64 filters in shared memory, and each of its two warpgroups takes tiles of 16x8 pixels in turn.
+// A block keeps 64 filters in shared memory, and each of its warpgroups takes tiles of 16x8 pixels in turn.
 // One halo tile serves all nine taps: a tap is only another start address, since the swizzle is a function of
 // the address. Pixels are the product's columns, so a pooling window lies in one thread.
 #include "launch.cuh"
@@ -32,12 +32,14 @@ struct Arguments {
   int64_t batch, height, width, splits, backwards;
 };
 
-constexpr int kThreads = 256, kRows = 16, kHaloPixels = 10 * (kRows + 2), kHaloBytes = 192 * 128, kOutBytes = kRows * 8 * 128;
+constexpr int kRows = 16, kHaloPixels = 10 * (kRows + 2), kHaloBytes = 192 * 128, kOutBytes = kRows * 8 * 128;
 constexpr uint8_t kNoWinner = 255;
 
-template <int SLABS> struct Layout {
-  static constexpr int kStages = 2 / SLABS, kWeightBytes = 9 * SLABS * 64 * 128;
-  static constexpr int kGroupBytes = kStages * kHaloBytes + kOutBytes, kBarriers = kWeightBytes + 2 * kGroupBytes, kBytes = kBarriers + 64;
+template <int SLABS, Mode MODE> struct Layout {
+  // A warpgroup that makes its own halo tiles spends longer away from the tensor cores, so there are more.
+  static constexpr int kGroups = MODE == kFromImage ? 3 : 2, kStages = MODE == kFromImage ? 1 : 2 / SLABS;
+  static constexpr int kWeightBytes = 9 * SLABS * 64 * 128, kGroupBytes = kStages * kHaloBytes + kOutBytes;
+  static constexpr int kBarriers = kWeightBytes + kGroups * kGroupBytes, kBytes = kBarriers + 64, kThreads = 128 * kGroups;
 };
 
 struct Tile {
@@ -51,7 +53,7 @@ template <class T> struct FirstConv {
 
   // Lane t of four loads pixel t whole, so the filters' columns are put in that order.
   DEVICE void prepare(const Arguments& p) {
-    for (int i = threadIdx.x; i < 64 * 24; i += kThreads)
+    for (int i = threadIdx.x; i < 64 * 24; i += blockDim.x)
       shared<uint32_t>(filters + swizzled(i / 24, i % 24 / 8 * 2 + i % 2) + i % 8 / 2 * 4) = static_cast<const uint32_t*>(p.first_weight)[i];
     if (threadIdx.x < 64) {
       const Affine affine = Affine::load(p.first_affine, threadIdx.x, 64).after_bias(static_cast<const T*>(p.first_bias), threadIdx.x);
@@ -121,10 +123,10 @@ template <class T> DEVICE void store_pooled(const Arguments& p, const Tile& tile
 }
 
 template <class T, int SLABS, Mode MODE>
-__global__ __launch_bounds__(kThreads, 1) void halo_conv(const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap weight,
+__global__ __launch_bounds__((Layout<SLABS, MODE>::kThreads), 1) void halo_conv(const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap weight,
                                                          const __grid_constant__ CUtensorMap out, const __grid_constant__ CUtensorMap saved,
                                                          const Arguments arguments) {
-  using L = Layout<SLABS>;
+  using L = Layout<SLABS, MODE>;
   constexpr bool kPools = MODE == kPool || MODE == kFromImage;
   Arguments p = arguments;
   if (MODE == kFromImage) p.winners = nullptr;
@@ -132,7 +134,7 @@ __global__ __launch_bounds__(kThreads, 1) void halo_conv(const __grid_constant__
   const bool leads = threadIdx.x % 128 == 0;
   const uint32_t base = shared_base(), halos = base + L::kWeightBytes + group * L::kGroupBytes, staging = halos + L::kStages * kHaloBytes;
   const uint32_t loaded = base + L::kBarriers, full = loaded + 8 + group * 24, saved_full = full + 16;
-  const int groups = p.outputs / 64, first_channel = blockIdx.x % groups * 64, worker = blockIdx.x / groups * 2 + group, workers = 2 * p.splits;
+  const int groups = p.outputs / 64, first_channel = blockIdx.x % groups * 64, worker = blockIdx.x / groups * L::kGroups + group, workers = L::kGroups * p.splits;
   const int across = (int(p.width) + 7) / 8, down = (int(p.height) + kRows - 1) / kRows, tiles = int(p.batch) * down * across;
   const auto tile_at = [&](int index) {
     const unsigned i = p.backwards ? tiles - 1 - index : index, line = i / across;
@@ -162,6 +164,7 @@ __global__ __launch_bounds__(kThreads, 1) void halo_conv(const __grid_constant__
   Affine affine[2];
   UNROLL for (int e = 0; e < 2; ++e)
     affine[e] = Affine::load(p.affine, channel + e * step, p.outputs).after_bias(static_cast<const T*>(p.bias), channel + e * step);
+  // Pooling needs no staging, which leaves room for the first convolution's filters.
   FirstConv<T> first{base + L::kWeightBytes + kHaloBytes, base + L::kWeightBytes + kHaloBytes + 8192};
   if constexpr (MODE == kFromImage) {
     first.prepare(p);
@@ -180,7 +183,7 @@ __global__ __launch_bounds__(kThreads, 1) void halo_conv(const __grid_constant__
     }
     float total[64];
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      const int n = turn * SLABS + slab, stage = MODE == kFromImage ? 0 : n % L::kStages;
+      const int n = turn * SLABS + slab, stage = n % L::kStages;
       if constexpr (MODE == kFromImage) {
         first.fill(p, tile, halos);
         sync_threads(1 + group, 128);
@@ -243,7 +246,7 @@ template <class T> struct Launcher {
     };
     const int64_t depth = 9 * 64 * SLABS;
     const auto weight = tile_map(p.weight, {{depth, 1, 64}, {8, (pools ? 2 : 1) * depth, 8}, {2, (pools ? 1 : 8) * depth, 2}, {p.outputs / 16, 16 * depth, 4}});
-    launch<halo_conv<T, SLABS, MODE>>(p.outputs / 64 * p.splits, kThreads, Layout<SLABS>::kBytes, stream,
+    launch<halo_conv<T, SLABS, MODE>>(p.outputs / 64 * p.splits, Layout<SLABS, MODE>::kThreads, Layout<SLABS, MODE>::kBytes, stream,
                                       image(MODE == kFromImage ? nullptr : p.x, p.inputs, p.x_pitch, 2), weight,
                                       image(pools ? nullptr : p.out, p.outputs, p.out_pitch, 0), image(p.saved, p.outputs, p.saved_pitch, 0), p);
   }

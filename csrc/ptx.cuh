@@ -20,6 +20,7 @@ template <class T> constexpr bool kIsBfloat16 = std::is_same_v<T, __nv_bfloat16>
 // Waits for the kernel before this one, and lets the one after it start up.
 DEVICE void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
 DEVICE void sync_threads(int name, int threads) { asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
+DEVICE void signal_threads(int name, int threads) { asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory"); }
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 // Through a shuffle, so that the compiler knows it to be the same for the whole warp.

@@ -28,7 +28,7 @@ from bbkernels.kernels.primitives import (
 from bbkernels.kernels.recording import Layout
 
 CHIP = chip_of(DEVICE)
-RULES = ("conv", "thin_conv", "conv_backward", "weight_gradient", "pointwise", "merge", "unpack")
+RULES = ("conv", "thin_conv", "conv_backward", "weight_gradient", "pointwise", "unpool", "merge", "merge_sums", "unpack", "pack")
 SMALL_GPU = Chip(90, 2, 232448)
 
 
@@ -38,7 +38,7 @@ class Subject:
 
     name: str
     dtype: torch.dtype
-    tf32: bool = False
+    tf32: str = ""
 
     def image(self, *shape, offset=0.0):
         values = randn(*shape) + offset
@@ -51,7 +51,7 @@ class Subject:
         chip = dataclasses.replace(CHIP, hopper_kernels=self.name == "hopper")
         if self.name == "small gpu":
             chip = dataclasses.replace(chip, processors=SMALL_GPU.processors)
-        recording = Backend(DEVICE, self.dtype, chip, self.tf32).record(schedule, [Layout.of(x) for x in inputs])
+        recording = Backend(DEVICE, self.dtype, chip, bool(self.tf32)).record(schedule, [Layout.of(x) for x in inputs])
         names = [work.name for work in recording.work]
         if self.name in ("hopper", "cudnn"):
             assert any(name.startswith(expected or self.name) for name in names), names
@@ -92,8 +92,8 @@ def subjects(*names):
             continue
         for dtype in DTYPES[1:] if name == "hopper" else DTYPES:
             cases.append(pytest.param(Subject(name, dtype), id=f"{name}-{str(dtype)[6:]}"))
-        if ON_GPU and name != "hopper":
-            cases.append(pytest.param(Subject(name, torch.float32, tf32=True), id=f"{name}-tf32"))
+        for math in ("tf32", "tf32x3") if ON_GPU and name != "hopper" else ():
+            cases.append(pytest.param(Subject(name, torch.float32, math), id=f"{name}-{math}"))
     if "triton" in names:
         # On a GPU of two processors small problems get the tiles of large ones.
         cases.append(pytest.param(Subject("small gpu", torch.bfloat16), id="large tiles"))
@@ -104,10 +104,11 @@ def subjects(*names):
 def subject(request, monkeypatch):
     chosen = request.param
     monkeypatch.setattr(tiles, "prefers_cudnn", lambda *_: chosen.name == "cudnn")
+    monkeypatch.setattr(tiles, "tf32_math", lambda _: chosen.tf32)
     monkeypatch.setattr(hopper_rules, "prefers_halo", lambda *_: True)
     for name in RULES if chosen.name == "small gpu" else ():
         monkeypatch.setattr(tiles, name, lambda *values, rule=getattr(tiles, name): rule(*values[:-1], SMALL_GPU))  # noqa: B008
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=chosen.tf32):
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=bool(chosen.tf32)):
         yield chosen
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import jobs, tiles
-from .fused import Fused
+from .fused import MATH, Fused
 from .primitives import IDENTITY, Activation, Filter, GradientSink, Partials, Sink, channels_last_strides, pixels
 from .tiles import Problem
 
@@ -44,15 +44,13 @@ class WithCudnn(Fused):
 
     def _channels_last(self, weight: Tensor, transposed: bool) -> Tensor:
         shape = (weight.shape[transposed], weight.shape[not transposed], *weight.shape[2:])
-        strides = channels_last_strides(shape)
-        if not transposed and weight.dtype == self.dtype and weight.stride() == strides:
-            return weight
         order = jobs.backward_layout(weight) if transposed else jobs.forward_layout(weight)
-        return self._packed(weight, order).as_strided(shape, strides)
+        return self._packed(weight, order).as_strided(shape, channels_last_strides(shape))
 
     def conv(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> Partials | None:
         if not self._prefers_cudnn(x, out.tensor.shape[1], filter):
             return super().conv(x, before, filter, out)
+        self.math = MATH[self.dtype]  # cuDNN rounds to TF32 by itself
         x, weight = self._dense(x, before), self._channels_last(filter.weight, False)
         direct = is_dense(out.tensor) and out.tensor.dtype == self.dtype and out.after.affine is None and not out.dropout
         if direct and out.after.relu:

@@ -1,5 +1,6 @@
 """The primitives on Triton kernels. Each one records its launches; a Plan replays them."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,7 +31,7 @@ from .primitives import (
 )
 from .recording import Aligned, Launch, Layout, Long, Recording
 from .tiles import Problem, Tiles
-from .triton import arguments, conv, conv_backward, layout, norm, pool
+from .triton import arguments, conv, conv_backward, finish, layout, norm, pool
 from .triton.arguments import FilterLayout, Windows
 
 MATH = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
@@ -50,14 +51,21 @@ class Fused(Primitives):
     tf32: bool
     chip: Chip
     recording: Recording
-    _filters: jobs.Jobs = field(default_factory=jobs.Jobs)
+    math: str = field(init=False)  # of the convolution being recorded
+    _filters: dict[str, jobs.Jobs] = field(default_factory=lambda: defaultdict(jobs.Jobs))
     _folds: jobs.Jobs = field(default_factory=jobs.Jobs)
     _updates: jobs.Jobs = field(default_factory=jobs.Jobs)
+    _weight_sums: arguments.WeightSums | None = None  # waiting to share a launch with a norm's
     _backwards: bool = False
 
-    @property
-    def math(self) -> str:
-        return "tf32" if self.tf32 and not self.chip.interpreted else MATH[self.dtype]
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.math = MATH[self.dtype]
+
+    def _choose_math(self, filter: Filter, count: int) -> None:
+        if self.tf32 and not self.chip.interpreted:
+            outputs, inputs = filter.weight.shape[:2]
+            self.math = tiles.tf32_math(Problem(count, inputs, outputs, filter.size**2, "tf32"))
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.recording.allocate(Layout(tuple(shape), tuple(strides), dtype))
@@ -76,8 +84,10 @@ class Fused(Primitives):
 
     def finish(self) -> None:
         """Launch the gathered jobs. They read only the recording's inputs, so they can go first."""
+        self._finish_sums(None)
         rest, self.recording.work, self.label = self.recording.work, [], -1
-        self._launch_filters(self._filters)
+        for math, filters in self._filters.items():
+            self._launch_filters(filters, math)
         for count, fields in self._folds.batches():
             width = 4096 if self.chip.interpreted else 256
             self._launch(norm.fold_running, (cdiv(max(fields[1]), width), count), Tiles(1, 1), *fields, CHANNELS=width)
@@ -85,16 +95,19 @@ class Fused(Primitives):
             self._launch(norm.update_running, (1, count), Tiles(1, 1, warps=8), *fields, CHANNELS=1024)
         self.recording.work += rest
 
-    def _launch_filters(self, filters: jobs.Jobs) -> None:
+    def _launch_filters(self, filters: jobs.Jobs, math: str) -> None:
         for count, (weights, outs, *fields) in filters.batches():
             layouts = FilterLayout(*fields)
-            width = tiles.unpack(1, max(layouts.size), self.chip).channels
-            grid = (min(cdiv(max(layouts.size), 2 * width), self.chip.processors), count)
-            self._launch(layout.pack_filters, grid, Tiles(1, 1), weights, outs, layouts, ELEMENTS=width, MATH=self.math)
+            chosen = tiles.pack(max(layouts.lines), max(layouts.inner), self.chip)
+            most = max(cdiv(a, chosen.pixels) * cdiv(b, chosen.channels) for a, b in zip(layouts.lines, layouts.inner, strict=True))
+            grid = (min(most, cdiv(chosen.waves * self.chip.processors, count)), count)
+            self._launch(layout.pack_filters, grid, chosen, weights, outs, layouts, LINES=chosen.pixels, INNER=chosen.channels, MATH=math)
 
     def _packed(self, weight: Tensor, order: FilterLayout, filters: jobs.Jobs | None = None) -> Tensor:
-        out = self.table(order.size, dtype=self.dtype)
-        (filters or self._filters).add(weight, out, *order)
+        if weight.dtype == self.dtype and self.math != "tf32" and jobs.is_packed(order):
+            return weight
+        out = self.table(jobs.size_of(order), dtype=self.dtype)
+        (filters or self._filters[self.math]).add(weight, out, *order)
         return out
 
     def _tables(self, out: Sink | GradientSink, count: int) -> tuple[Any, Any]:
@@ -123,7 +136,7 @@ class Fused(Primitives):
         target, measured = self._tables(out, count)
         target = target if bias is None else target._replace(bias=bias)
         grid = (count * cdiv(problem.outputs, chosen.channels), 1)
-        self._stream(kernel, grid, chosen, x, activation(before), weight, target, problem.pixels)
+        self._stream(kernel, grid, chosen, x, activation(before), weight, target, problem.pixels, JOINED=chosen.prefetch)
         return measured
 
     def _pack_image(self, x: Tensor, before: Activation, filter: Filter) -> Tensor:
@@ -138,6 +151,7 @@ class Fused(Primitives):
         return packed
 
     def conv(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> Partials | None:
+        self._choose_math(filter, pixels(out.tensor.shape))
         if filter.reads_image:
             source = image_windows(self._pack_image(x, before, filter), filter, out.tensor.shape)
             before, order = IDENTITY, jobs.image_layout(filter.weight)
@@ -157,6 +171,7 @@ class Fused(Primitives):
     def conv_backward(
         self, gradient: Tensor, filter: Filter, into: GradientSink, weight_gradient: Tensor | None
     ) -> Tensor | None:
+        self._choose_math(filter, pixels(gradient.shape))
         wants_input = into.tensor is not None or into.sums
         problem = Problem(pixels(gradient.shape), into.shape[1], gradient.shape[1], filter.size**2, self.math)
         together = wants_input and into.x is not None and not filter.reads_image
@@ -176,7 +191,7 @@ class Fused(Primitives):
     ) -> Tensor | None:
         count, across = pixels(gradient.shape), cdiv(into.shape[1], chosen.channels)
         splits, order = self._splits(count, across, chosen), jobs.backward_layout(filter.weight)
-        partials = None if weight_gradient is None else self.table(splits, order.size)
+        partials = None if weight_gradient is None else self.table(splits, jobs.size_of(order))
         target, sums = self._tables(into, splits)
         head, tail = tiles.split_columns(filter.size**2 * gradient.shape[1])
         self._stream(
@@ -195,19 +210,31 @@ class Fused(Primitives):
         else:
             plain, shifted, order = x, windows(gradient, filter.size), jobs.backward_layout(out)
         count, channels, width = pixels(gradient.shape), plain.shape[1], shifted.rows.channels
-        columns = order.size // channels
+        columns = jobs.size_of(order) // channels
         chosen = tiles.weight_gradient(Problem(count, channels, width, columns // width, self.math), self.chip)
         across = cdiv(channels, chosen.channels) * cdiv(columns, chosen.depth)
-        partials = self.table(self._splits(count, across, chosen), order.size)
+        partials = self.table(self._splits(count, across, chosen), jobs.size_of(order))
         values = (rows(plain), activation(before), shifted, partials, count)
         self._stream(conv_backward.weight_gradient, (across, len(partials)), chosen, *values)
         self._unpack(partials, order, out)
 
     def _unpack(self, partials: Tensor, order: FilterLayout, out: Tensor) -> None:
-        chosen = tiles.unpack(len(partials), order.size, self.chip)
-        values = (partials, len(partials), order._replace(size=Aligned(order.size)), out)
-        grid = (cdiv(order.size, chosen.channels), 1)
-        self._launch(layout.unpack_gradient, grid, chosen, *values, ROWS=chosen.pixels, ELEMENTS=chosen.channels)
+        self._finish_sums(None)
+        self._weight_sums = arguments.WeightSums(partials, len(partials), Aligned(jobs.size_of(order)), order, out)
+
+    def _finish_sums(self, norm: arguments.NormSums | None) -> None:
+        weight, self._weight_sums = self._weight_sums, None
+        if norm is None and weight is None:
+            return
+        channels, size = norm.channels if norm else 0, weight.size if weight else 0
+        by_channel = tiles.merge_sums(norm.rows if norm else 0, channels, self.chip)
+        by_element = tiles.unpack(weight.rows if weight else 0, size, self.chip)
+        first = cdiv(channels, by_channel.channels)
+        self._launch(
+            finish.finish, (first + cdiv(size, by_element.channels), 1), by_element, norm, weight, first,
+            NORM_ROWS=by_channel.pixels, CHANNELS=by_channel.channels if norm else 0,
+            WEIGHT_ROWS=by_element.pixels, ELEMENTS=by_element.channels if weight else 0,
+        )  # fmt: skip
 
     def _input_gradient(self, gradient: Tensor, filter: Filter, into: GradientSink) -> Any:
         if filter.stride == 1:
@@ -216,7 +243,7 @@ class Fused(Primitives):
         outputs, inputs = filter.weight.shape[:2]
         split = self._call(split_by_parity, (outputs, 4 * inputs, 4, 4), filter.weight.dtype, filter.weight)
         weight = self._packed(split, jobs.backward_layout(split), now := jobs.Jobs())
-        self._launch_filters(now)
+        self._launch_filters(now, self.math)
         dtype = self.dtype if into.tensor is None else into.tensor.dtype
         blocks = self.image((gradient.shape[0], 4 * inputs, *gradient.shape[2:]), dtype)
         self._convolve(windows(gradient, 4), IDENTITY, weight, None, Sink(blocks))
@@ -225,43 +252,42 @@ class Fused(Primitives):
     def _call(self, function: Any, shape: tuple[int, ...], dtype: torch.dtype, *values: Any) -> Tensor:
         return self.recording.call(function, self.label, self.image(shape, dtype), *values)
 
-    def _pointwise(self, kernel: Any, out: Sink | GradientSink, before: tuple[Any, ...], after: tuple[Any, ...], changes: dict[str, Any] | None = None, **constants: Any) -> Any:
-        """Launch `kernel(*before, out, *after)` with a program for each tile of `out`."""
-        shape, reduces = (out.tensor.shape, out.measure) if isinstance(out, Sink) else (out.shape, out.sums)
-        chosen = tiles.pointwise(kernel.__name__, pixels(shape), shape[1], reduces, self.chip)
-        count = cdiv(pixels(shape), chosen.pixels)
-        target, measured = self._tables(out, count)
-        target = target._replace(**(changes or {}))
-        self._stream(kernel, (count * cdiv(shape[1], chosen.channels), 1), chosen, *before, target, *after, **constants)
-        return measured
+    def _pool(self, kernel: Any, x: Tensor, before: Activation, out: Sink, *rest: Any, changes: Any = (), **constants: Any) -> Any:
+        count, channels = pixels(out.tensor.shape), out.tensor.shape[1]
+        chosen = tiles.pointwise(kernel.__name__, count, channels, out.measure, self.chip)
+        target, partials = self._tables(out, cdiv(count, chosen.pixels))
+        grid = (cdiv(count, chosen.pixels) * cdiv(channels, chosen.channels), 1)
+        sizes = (count, *x.shape[2:], *out.tensor.shape[2:])
+        self._stream(kernel, grid, chosen, rows(x), activation(before), target._replace(**dict(changes)), *sizes, *rest, **constants)
+        return partials
+
+    def _unpool(self, gradient: Tensor, winners: Tensor | None, size: int, into: GradientSink) -> Any:
+        count, channels = pixels(into.shape), into.shape[1]
+        chosen = tiles.unpool(0 if winners is None else size, count, channels, self.chip)
+        across = cdiv(channels, chosen.channels)
+        splits = self._splits(count, across, chosen)
+        target, sums = self._tables(into, splits)
+        sizes = (count, *into.shape[2:], *gradient.shape[2:], *window_of(size, into.shape))
+        self._stream(pool.unpool, (across, splits), chosen, rows(gradient), winners, target, *sizes, SIZE=0 if winners is None else size)
+        return sums
 
     def max_pool(self, x: Tensor, before: Activation, size: int, out: Sink, winners: Tensor | None) -> Any:
-        sizes = (pixels(out.tensor.shape), *x.shape[2:], *out.tensor.shape[2:])
-        return self._pointwise(pool.max_pool, out, (rows(x), activation(before)), (winners, *sizes), SIZE=size)
+        return self._pool(pool.max_pool, x, before, out, winners, SIZE=size)
 
     def max_pool_backward(self, gradient: Tensor, winners: Tensor, size: int, into: GradientSink) -> Any:
-        sizes = (pixels(into.shape), *into.shape[2:], *gradient.shape[2:])
-        return self._pointwise(pool.max_pool_backward, into, (rows(gradient), winners), sizes, SIZE=size)
+        return self._unpool(gradient, winners, size, into)
 
     def average(self, x: Tensor, before: Activation, size: int, out: Sink, **changes: Any) -> Any:
-        sizes = (pixels(out.tensor.shape), *x.shape[2:], *out.tensor.shape[2:], *window_of(size, x.shape))
-        source, unroll = (rows(x), activation(before)), size * size or 8
-        return self._pointwise(pool.average, out, source, sizes, changes, UNROLL=unroll)
+        return self._pool(pool.average, x, before, out, *window_of(size, x.shape), changes=changes, UNROLL=size * size or 16)
 
     def average_backward(self, gradient: Tensor, size: int, into: GradientSink) -> Any:
-        sizes = (pixels(into.shape), *into.shape[2:], *gradient.shape[2:], *window_of(size, into.shape))
-        return self._pointwise(pool.average_backward, into, (rows(gradient),), sizes)
+        return self._unpool(gradient, None, size, into)
 
     def measure(self, x: Tensor) -> Any:
         return self.average(x, IDENTITY, 1, Sink(x, measure=True), WRITE=constexpr(False))
 
     def fold_running(self, norm: NormParameters, mean: Tensor, variance: Tensor, affine: Tensor) -> None:
         self._folds.add(affine, len(mean), mean, variance, float(norm.eps), norm.weight, norm.bias)
-
-    def _merge(self, kernel: Any, count: int, channels: int, *values: Any, **constants: Any) -> None:
-        chosen = tiles.merge(count, channels, self.chip)
-        grid = (cdiv(channels, chosen.channels), 1)
-        self._launch(kernel, grid, chosen, *values, ROWS=chosen.pixels, CHANNELS=chosen.channels, **constants)
 
     def fold_batch(
         self, moments: Tensor, fresh: Partials | None, parameters: NormParameters | None, affine: Tensor | None
@@ -270,19 +296,18 @@ class Fused(Primitives):
         table = (fresh.table, fresh.counts) if fresh else (None, None)
         weights = (parameters.weight, parameters.bias, float(parameters.eps)) if parameters else (None, None, 0.0)
         channels = len(moments)
-        self._merge(norm.fold_batch, count, channels, moments, *table, count, channels - width, width, affine, channels, *weights)
+        chosen = tiles.merge(count, channels, self.chip)
+        values = (moments, *table, count, channels - width, width, affine, channels, *weights)
+        self._launch(norm.fold_batch, (cdiv(channels, chosen.channels), 1), chosen, *values, ROWS=chosen.pixels, CHANNELS=chosen.channels)
 
     def update_running(self, running: RunningStatistics, affine: Tensor, count: int) -> None:
         momentum = -1.0 if running.momentum is None else float(running.momentum)
         self._updates.add(affine, affine.shape[1], running.mean, running.variance, running.counter, momentum, count / (count - 1))
 
     def finish_norm(self, sums: Tensor, affine: Tensor | None, eps: float, count: int | None, out: NormGradients) -> None:
-        height, channels = sums.shape[:2]
-        self._merge(
-            norm.finish_norm, height, channels,
-            sums, height, channels, affine, float(eps), 1 / (count or 1), out.weight, out.bias, out.conv_bias, out.correction,
-            BATCH=count is not None, ACCUMULATE=out.accumulate,
-        )  # fmt: skip
+        targets = out.weight, out.bias, out.conv_bias, out.correction
+        flags = constexpr(count is not None), constexpr(out.accumulate)
+        self._finish_sums(arguments.NormSums(sums, *sums.shape[:2], affine, float(eps), 1 / (count or 1), *targets, *flags))
 
     def settle(self, gradient: Tensor, correction: Correction | None, dropout: Dropout | None, out: Tensor) -> None:
         count, channels = pixels(out.shape), out.shape[1]

@@ -125,7 +125,7 @@ class Hopper(WithCudnn):
         splits = rules.splits(ceil_div(pixels(into.shape), 128), ceil_div(channels, 128), self.chip)
         order = jobs.backward_layout(filter.weight)
         sums = self.table(splits, channels, 2) if into.sums else None
-        partials = None if weight_gradient is None else self.table(splits, order.size)
+        partials = None if weight_gradient is None else self.table(splits, jobs.size_of(order))
         terms = (*with_pitch(correction.x), correction.terms, correction.salt) if correction else (None, 0, None, 0)
         self._native(
             "dense_backward", filter.size**2, *with_pitch(gradient), *terms, self._packed(filter.weight, order),

@@ -1,6 +1,5 @@
 """Small per-layer tasks, gathered so that one launch serves many layers."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -37,7 +36,7 @@ def _layout(weight: Tensor, axes: tuple[int, int], flipped: bool, columns: int, 
     (outer_axis, inner_axis), size = axes, weight.shape[2]
     sign, (down, right) = -1 if flipped else 1, weight.stride()[2:]
     return FilterLayout(
-        size=math.prod((weight.shape[outer_axis], size, columns, inner)),
+        lines=weight.shape[outer_axis] * size * columns,
         rows=size,
         columns=columns,
         inner=inner,
@@ -49,6 +48,17 @@ def _layout(weight: Tensor, axes: tuple[int, int], flipped: bool, columns: int, 
         column_stride=sign * right,
         inner_stride=weight.stride(inner_axis),
     )
+
+
+def size_of(order: FilterLayout) -> int:
+    return int(order.lines * order.inner)
+
+
+def is_packed(order: FilterLayout) -> bool:
+    """Whether the weight already lies as `order` would put it."""
+    dense = order.inner == order.used_inner and order.columns == order.used_columns
+    taps = order.rows == 1 or (order.row_stride, order.column_stride) == (order.columns * order.inner, order.inner)
+    return bool(dense and taps and order.inner_stride == 1 and order.outer_stride == order.rows * order.columns * order.inner)
 
 
 def forward_layout(weight: Tensor) -> FilterLayout:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .chip import Chip
 from .launchers import launcher_for, resolve
-from .recording import Call, Launch, Layout, Recording, View, map_leaves, views
+from .recording import ALIGNMENT, Call, Launch, Layout, Recording, View, map_leaves, views
 
 ARENA_ALIGNMENT = 1024
 Lifetime = tuple[int, int]
@@ -44,10 +44,20 @@ def pack_arena(sizes: dict[int, int], lives: dict[int, Lifetime]) -> tuple[dict[
 
 
 @dataclass(frozen=True)
+class Vectors:
+    """Buffers that are cut from one allocation, as a backward pass's many small gradients are."""
+
+    buffers: list[int]
+    sizes: list[int]
+    whole: Layout
+
+
+@dataclass(frozen=True)
 class Stage:
     """Launches that follow one another, or one PyTorch call."""
 
     allocate: list[tuple[int, Layout]]
+    vectors: "Vectors | None"
     run: Callable[[list[Any]], None]
     release: list[int]
 
@@ -74,7 +84,20 @@ class Plan:
         else:
             private = born & dying
             run = self._launching(work, private, lives)
-        return Stage([(buffer, self._layouts[buffer]) for buffer in born - private], run, list(dying - private))
+        layouts = {buffer: self._layouts[buffer] for buffer in sorted(born - private)}
+        vectors = self._vectors(layouts)
+        allocate = [pair for pair in layouts.items() if not vectors or pair[0] not in vectors.buffers]
+        return Stage(allocate, vectors, run, list(dying - private))
+
+    def _vectors(self, layouts: dict[int, Layout]) -> Vectors | None:
+        sizes = {
+            buffer: layout.shape[0]
+            for buffer, layout in layouts.items()
+            if buffer in self.outputs and layout.dtype == torch.float32 and len(layout.shape) == 1
+            and layout.shape[0] * 4 % ALIGNMENT == 0
+        }  # fmt: skip
+        whole = Layout((sum(sizes.values()),), (1,), torch.float32)
+        return Vectors(list(sizes), list(sizes.values()), whole) if len(sizes) > 1 else None
 
     def _calling(self, call: Call) -> Callable[[list[Any]], None]:
         layout, layouts = self._layouts[call.result], self._layouts
@@ -114,6 +137,10 @@ class Plan:
         for stage in self._stages:
             for buffer, layout in stage.allocate:
                 buffers[buffer] = layout.empty(self.device)
+            if vectors := stage.vectors:
+                pieces = vectors.whole.empty(self.device).unsafe_split_with_sizes(vectors.sizes)
+                for buffer, piece in zip(vectors.buffers, pieces, strict=True):
+                    buffers[buffer] = piece
             stage.run(buffers)
             for buffer in stage.release:
                 buffers[buffer] = None

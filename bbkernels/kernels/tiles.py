@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from .chip import Chip
 
-HALF = ("bf16", "fp16")
+HALF, FULL = ("bf16", "fp16"), ("fp32", "tf32x3")
 INTERPRETER_ELEMENTS = 1 << 19  # a program costs the interpreter milliseconds, so it gets few
 
 
@@ -27,7 +27,7 @@ class Problem:
     inputs: int
     outputs: int
     taps: int
-    math: str  # "bf16", "fp16", "tf32" or "fp32"
+    math: str  # "bf16", "fp16", "tf32", "tf32x3" or "fp32"
     activated: bool = False
     reduces: bool = False  # the epilogue takes statistics or sums
 
@@ -61,6 +61,8 @@ def conv(problem: Problem, chip: Chip) -> Tiles:
     channels = power_of_two(problem.outputs, 128)
     if problem.math == "fp32":
         return Tiles(64, min(channels, 64), 16, 4, 2)
+    if problem.math == "tf32x3":
+        return Tiles(64, min(channels, 64), power_of_two(problem.inputs, 32), 4, 3)
     depth = power_of_two(problem.inputs, 128 // problem.itemsize)
     tiles = Tiles(128, channels, depth, 4, 3)
     if programs(problem, tiles) < 4 * chip.processors:
@@ -77,7 +79,7 @@ def thin_conv(problem: Problem, chip: Chip) -> Tiles | None:
         return None
     if chip.interpreted:
         return _interpreted(problem)
-    if problem.math == "fp32" or problem.pixels < 32 * chip.processors:
+    if problem.math in FULL or problem.pixels < 32 * chip.processors:
         return None
     channels = power_of_two(problem.outputs, 64)
     if problem.activated:
@@ -97,7 +99,7 @@ def split_columns(columns: int) -> tuple[int, int]:
 def conv_backward(problem: Problem, chip: Chip) -> Tiles | None:
     """None where a program cannot keep its share of the filter, and two kernels must serve."""
     columns = sum(split_columns(problem.taps * problem.outputs))
-    if problem.math == "fp32" or columns * problem.itemsize > 576:
+    if problem.math in FULL or columns * problem.itemsize > 576:
         return None
     if chip.interpreted:
         channels = power_of_two(problem.inputs, 512)
@@ -119,8 +121,8 @@ def weight_gradient(problem: Problem, chip: Chip) -> Tiles:
     columns = problem.taps * problem.outputs
     if chip.interpreted:
         return _interpreted(replace(problem, inputs=columns, outputs=problem.inputs))
-    if problem.math == "fp32":
-        return Tiles(16, power_of_two(problem.inputs, 64), power_of_two(columns, 64), 4, 2, waves=4)
+    if problem.math in FULL:
+        return Tiles(16 if problem.math == "fp32" else 32, power_of_two(problem.inputs, 64), power_of_two(columns, 64), 4, 2, waves=4)
     channels = power_of_two(problem.inputs, 128, least=64)
     depth = power_of_two(columns, 256 if channels == 64 and problem.math in HALF else 128)
     tiles = Tiles(128 // problem.itemsize, channels, depth, 4, 3, waves=2)
@@ -128,30 +130,57 @@ def weight_gradient(problem: Problem, chip: Chip) -> Tiles:
 
 
 def pointwise(kernel: str, pixels: int, channels: int, reduces: bool, chip: Chip) -> Tiles:
-    """For pooling, its gradients and the correction pass."""
+    """For pooling, packing an image and the correction pass."""
     if chip.interpreted:
         width = power_of_two(channels, 1024, least=1)
         return Tiles(power_of_two(pixels, INTERPRETER_ELEMENTS // width, least=1), width)
     width = power_of_two(channels, 64 if reduces else 128, least=8)
     if pixels * channels < 4096 * chip.processors:
         return Tiles(1024 // width, width)
-    return Tiles(8192 // width, width, warps=8) if reduces else Tiles(2048 // width, width)
+    return Tiles((4096 if reduces and kernel == "average" else 2048) // width, width)
+
+
+def unpool(size: int, pixels: int, channels: int, chip: Chip) -> Tiles:
+    """`size` is a max pool's, or 0 for an average."""
+    if chip.interpreted:
+        return pointwise("unpool", pixels, channels, True, chip)
+    width = power_of_two(channels, 128, least=8)
+    return Tiles(1024 // width, width, waves=6)
 
 
 def merge(rows: int, channels: int, chip: Chip) -> Tiles:
-    """For reductions over a table of per-tile values. `pixels` counts the table's rows."""
+    """For a table of per-tile statistics. `pixels` counts its rows."""
     if chip.interpreted:
         return Tiles(power_of_two(rows, 64, least=1), power_of_two(channels, 4096, least=1))
-    if rows > 2048:
-        return Tiles(4096, 2, warps=16)
-    return Tiles(2048, 1, warps=8) if rows > 256 else Tiles(256, 4)
+    return Tiles(4096, 2, warps=16) if rows > 2048 else Tiles(2048 if rows > 1024 else 1024, 2, warps=8)
+
+
+def merge_sums(rows: int, channels: int, chip: Chip) -> Tiles:
+    """Likewise for sums. They share a launch with `unpack`, and its warps."""
+    if chip.interpreted:
+        return merge(rows, channels, chip)
+    return Tiles(1024, 2) if rows > 256 else Tiles(256, 4)
 
 
 def unpack(rows: int, size: int, chip: Chip) -> Tiles:
     """For the sum of partial weight gradients. `pixels` counts partial sums, `channels` elements."""
     if chip.interpreted:
         return Tiles(1, power_of_two(size, INTERPRETER_ELEMENTS))
-    return Tiles(32, 128, warps=8) if rows > 8 else Tiles(4, 512)
+    return Tiles(16, 64, warps=8) if rows > 32 else Tiles(4, 256, warps=8)
+
+
+def pack(lines: int, inner: int, chip: Chip) -> Tiles:
+    """For packing filters. `pixels` counts lines, `channels` the elements of a line."""
+    if chip.interpreted:
+        return Tiles(power_of_two(lines, 1024), power_of_two(inner, 256))
+    return Tiles(64, 32, waves=4)
+
+
+def tf32_math(problem: Problem) -> str:
+    """cuDNN keeps full precision in narrow or small convolutions even where TF32 is allowed. Three
+    TF32 products match that, and such convolutions are not bound by arithmetic."""
+    wide = min(problem.inputs, problem.outputs) >= 32 and (problem.inputs | problem.outputs) % 8 == 0
+    return "tf32" if wide and problem.pixels * problem.inputs * problem.outputs * problem.taps > 2**25 else "tf32x3"
 
 
 def prefers_cudnn(problem: Problem, chip: Chip) -> bool:

@@ -1,7 +1,8 @@
 """One node of the autograd graph. It is functional: its caller updates running statistics."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Op:
         self.input_names = ("x", *outline.slots, *outline.masks)
         self.input_layouts = [x, *(outline.layouts[slot] for slot in outline.slots), *outline.masks.values()]
         self.saves_output = any(outline.rereads(i) and outline.name(i) == "out" for i in range(len(outline.steps)))
+        self._weights = [i for i, layout in enumerate(self.input_layouts) if i and len(layout.shape) == 4]
         self.output_layouts: dict[Any, Layout] = {}
 
     def forward_schedule(self, primitives: Primitives, inputs: Sequence[Tensor]) -> dict[Any, Tensor]:
@@ -66,7 +68,12 @@ class Op:
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The output, the affines, and then what else the backward pass needs."""
-        return self._forward([conform(inputs[0], self.input_layouts[0]), *inputs[1:]])
+        tensors = [conform(inputs[0], self.input_layouts[0]), *inputs[1:]]
+        # Kernels read some weights in place, and those can start anywhere in a flat buffer.
+        if reduce(or_, map(Tensor.data_ptr, map(tensors.__getitem__, self._weights)), 0) % ALIGNMENT:
+            for i in self._weights:
+                tensors[i] = conform(tensors[i], self.input_layouts[i])
+        return self._forward(tensors)
 
     def to_save(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
         return [*inputs, *outputs[0 if self.saves_output else 1 :]]

@@ -70,7 +70,7 @@ class GradientSink(NamedTuple):
 class FilterLayout(NamedTuple):
     """Maps a dense [outer, rows, columns, inner] array onto a convolution's weight."""
 
-    size: Any
+    lines: Any  # outer * rows * columns
     rows: Any
     columns: Any
     inner: Any
@@ -81,3 +81,30 @@ class FilterLayout(NamedTuple):
     row_stride: Any
     column_stride: Any
     inner_stride: Any
+
+
+class WeightSums(NamedTuple):
+    """[rows, size] partial gradients of a packed filter, and the tensor that gets their sum."""
+
+    partials: Any
+    rows: Any
+    size: Any
+    layout: FilterLayout
+    out: Any
+
+
+class NormSums(NamedTuple):
+    """[rows, channels, 2] partial sums of g and g * (x - mean), and the tensors that they fill."""
+
+    sums: Any
+    rows: Any
+    channels: Any
+    affine: Any
+    eps: Any
+    per_pixel: Any
+    weight: Any
+    bias: Any
+    conv_bias: Any
+    correction: Any
+    BATCH: Any
+    ACCUMULATE: Any

@@ -51,6 +51,14 @@ def emit_values(sink, tile, pixel, channels, mine, row, pixels, SPAN: tl.constex
 
 
 @triton.jit
+def load_input(into, pixel, channel, mine):
+    x = tl.zeros((pixel.shape[0], channel.shape[1]), tl.float32)
+    if into.x.data is not None:
+        x = load_rows(into.x, pixel, channel, mine).to(tl.float32)
+    return x
+
+
+@triton.jit
 def send_back(into, gradient, x, scale, shift, mean, pixel, channel, mine):
     """Take `gradient` through the activation of `x`. Returns the terms of BN's two sums."""
     if into.activation.RELU:
@@ -68,9 +76,7 @@ def send_back(into, gradient, x, scale, shift, mean, pixel, channel, mine):
 @triton.jit
 def emit_gradient(into, gradient, pixel, channels, mine, row):
     channel = channels[None, :]
-    x = tl.zeros(gradient.shape, tl.float32)
-    if into.x.data is not None:
-        x = load_rows(into.x, pixel, channel, mine).to(tl.float32)
+    x = load_input(into, pixel, channel, mine)
     scale = coefficient(into.activation, 0, channels)
     shift = coefficient(into.activation, 1, channels)
     mean = coefficient(into.activation, 2, channels)

@@ -25,38 +25,25 @@ def pack_image(
 
 
 @triton.jit
-def locate(layout, index):
-    """Where element `index` of a packed filter lies in the weight, and whether it is there at all."""
-    line, column, inner = place(index, layout.columns, layout.inner)
-    outer, row = line // layout.rows, line % layout.rows
-    at = layout.origin + outer * layout.outer_stride + row * layout.row_stride
-    at += column * layout.column_stride + inner * layout.inner_stride
-    return at, (index < layout.size) & (column < layout.used_columns) & (inner < layout.used_inner)
+def locate(layout, line, inner):
+    """Where an element of a packed filter lies in the weight, and whether it is there at all."""
+    outer, row, column = place(line, layout.rows, layout.columns)
+    at = layout.origin + outer * layout.outer_stride + row * layout.row_stride + column * layout.column_stride
+    exists = (line < layout.lines) & (column < layout.used_columns)
+    return at + inner * layout.inner_stride, exists & (inner < layout.used_inner)
 
 
 @triton.jit
-def pack_filters(grid, weight, out, layouts, ELEMENTS: tl.constexpr, MATH: tl.constexpr):
-    """Cast and reorder many weights. Program (i, j) works on weight j."""
+def pack_filters(grid, weight, out, layouts, LINES: tl.constexpr, INNER: tl.constexpr, MATH: tl.constexpr):
+    """Cast and reorder many weights. Program (i, j) takes every i-th tile of weight j."""
     await_inputs(grid)
     job = tl.program_id(1)
     layout = FilterLayout(*[pick(field, job) for field in layouts])
     source, target = pick(weight, job), pick(out, job)
-    for start in range(tl.program_id(0) * ELEMENTS, layout.size, tl.num_programs(0) * ELEMENTS):
-        index = start + tl.arange(0, ELEMENTS)
-        at, exists = locate(layout, index)
-        value = tl.load(source + at, exists, 0.0).to(tl.float32)
-        tl.store(target + index, operand(value, MATH), index < layout.size)
-
-
-@triton.jit
-def unpack_gradient(grid, partials, rows, layout, out, ROWS: tl.constexpr, ELEMENTS: tl.constexpr):
-    """Add up [rows, size] partial gradients of a packed filter into the weight's own layout."""
-    await_inputs(grid)
-    index = tl.program_id(0) * ELEMENTS + tl.arange(0, ELEMENTS)
-    total = tl.zeros((ROWS, ELEMENTS), tl.float32)
-    for top in range(0, rows, ROWS):
-        row = (top + tl.arange(0, ROWS))[:, None]
-        inside = (row < rows) & (index < layout.size)[None, :]
-        total += tl.load(partials + (row * layout.size + index[None, :]), inside, 0.0)
-    at, exists = locate(layout, index)
-    tl.store(out + at, tl.sum(total, 0), exists)
+    across = (layout.inner + INNER - 1) // INNER
+    for tile in range(tl.program_id(0), (layout.lines + LINES - 1) // LINES * across, tl.num_programs(0)):
+        line = (tile // across * LINES + tl.arange(0, LINES))[:, None]
+        inner = (tile % across * INNER + tl.arange(0, INNER))[None, :]
+        at, exists = locate(layout, line, inner)
+        value = operand(tl.load(source + at, exists, 0.0).to(tl.float32), MATH)
+        tl.store(target + (line * layout.inner + inner), value, (line < layout.lines) & (inner < layout.inner))

@@ -11,14 +11,22 @@ from .prologues import await_inputs, claim_tile, load_rows, pick
 
 
 @triton.jit
+def load_optional(vector, channel, channels, ABSENT: tl.constexpr):
+    value = tl.full(channel.shape, ABSENT, tl.float32)
+    if vector is not None:
+        value = tl.load(vector + channel, channel < channels, ABSENT).to(tl.float32)
+    return value
+
+
+@triton.jit
+def inverse_deviation(variance, eps):
+    return tl.div_rn(1.0, tl.sqrt_rn(variance + eps))
+
+
+@triton.jit
 def store_affine(affine, channel, channels, mean, variance, weight, bias, eps):
-    inside = channel < channels
-    scale = tl.div_rn(1.0, tl.sqrt_rn(variance + eps))
-    if weight is not None:
-        scale *= tl.load(weight + channel, inside).to(tl.float32)
-    shift = -mean * scale
-    if bias is not None:
-        shift += tl.load(bias + channel, inside).to(tl.float32)
+    inside, scale = channel < channels, weight * inverse_deviation(variance, eps)
+    shift = bias - mean * scale
     tl.store(affine + channel, scale, inside)
     tl.store(affine + channels + channel, shift, inside)
     tl.store(affine + 2 * channels + channel, mean, inside)
@@ -41,10 +49,10 @@ def fold_running(grid, affine, channels, mean, variance, eps, weight, bias, CHAN
     count = pick(channels, job)
     store_affine(
         pick(affine, job), channel, count,
-        tl.load(pick(mean, job) + channel, channel < count).to(tl.float32),
-        tl.load(pick(variance, job) + channel, channel < count, 1.0).to(tl.float32),
-        None if weight is None else pick(weight, job),
-        None if bias is None else pick(bias, job),
+        load_optional(pick(mean, job), channel, count, 0.0),
+        load_optional(pick(variance, job), channel, count, 1.0),
+        load_optional(None if weight is None else pick(weight, job), channel, count, 1.0),
+        load_optional(None if bias is None else pick(bias, job), channel, count, 0.0),
         pick(eps, job),
     )  # fmt: skip
 
@@ -61,6 +69,8 @@ def fold_batch(
     await_inputs(grid)
     start = tl.program_id(0) * CHANNELS
     channel = start + tl.arange(0, CHANNELS)
+    # The kernel's time is all latency, so these loads start before the merge.
+    gamma, beta = load_optional(weight, channel, channels, 1.0), load_optional(bias, channel, channels, 0.0)
     mean = tl.load(moments + 2 * channel, channel < first, 0.0)
     variance = tl.load(moments + 2 * channel + 1, channel < first, 0.0)
     if partials is not None:
@@ -70,7 +80,8 @@ def fold_batch(
             row = top + tl.arange(0, ROWS)
             count = tl.load(counts + row, row < rows, 0.0)[:, None]
             means, spreads = load_pairs(partials, row, rows, channel - first, fresh)
-            added = tl.sum(count)
+            count = tl.broadcast_to(count, means.shape)
+            added = tl.sum(count, 0)
             middle = tl.sum(count * means, 0) / tl.maximum(added, 1.0)
             apart = means - middle[None, :]
             share, step = added / tl.maximum(seen + added, 1.0), middle - centre
@@ -83,7 +94,7 @@ def fold_batch(
         tl.store(moments + 2 * channel, mean, merged)
         tl.store(moments + 2 * channel + 1, variance, merged)
     if affine is not None:
-        store_affine(affine, channel, channels, mean, variance, weight, bias, eps)
+        store_affine(affine, channel, channels, mean, variance, gamma, beta, eps)
 
 
 @triton.jit
@@ -110,44 +121,6 @@ def update_running(
         blend(pick(variance, job) + channel, unbiased, share, inside)
     tl.debug_barrier()  # every warp has read the counter
     tl.store(pick(counter, job), steps)
-
-
-@triton.jit
-def finish_norm(
-    grid, sums, rows, channels, affine, eps, per_pixel, weight, bias, conv_bias, correction,
-    BATCH: tl.constexpr, ACCUMULATE: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """From partial sums of g and g * (x - mean) to parameter gradients and the [channels, 2]
-    slope and offset in x that batch statistics add to the input gradient."""
-    await_inputs(grid)
-    channel = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
-    inside = channel < channels
-    plains, weighteds = tl.zeros((ROWS, CHANNELS), tl.float32), tl.zeros((ROWS, CHANNELS), tl.float32)
-    for top in range(0, rows, ROWS):
-        first, second = load_pairs(sums, top + tl.arange(0, ROWS), rows, channel, channels)
-        plains += first
-        weighteds += second
-    plain, weighted = tl.sum(plains, 0), tl.sum(weighteds, 0)
-    if bias is not None:
-        tl.store(bias + channel, plain, inside)
-    if affine is not None:
-        scale = tl.load(affine + channel, inside)
-        inverse = tl.div_rn(1.0, tl.sqrt_rn(tl.load(affine + 3 * channels + channel, inside, 1.0) + eps))
-        if weight is not None:
-            tl.store(weight + channel, weighted * inverse, inside)
-        if correction is not None:
-            slope = -scale * inverse * (weighted * inverse * per_pixel)
-            offset = -scale * plain * per_pixel - slope * tl.load(affine + 2 * channels + channel, inside)
-            if ACCUMULATE:
-                slope += tl.load(correction + 2 * channel, inside)
-                offset += tl.load(correction + 2 * channel + 1, inside)
-                tl.debug_barrier()  # several warps hold each channel
-            tl.store(correction + 2 * channel, slope, inside)
-            tl.store(correction + 2 * channel + 1, offset, inside)
-        # Batch statistics cancel a bias before them.
-        plain *= 0.0 if BATCH else scale
-    if conv_bias is not None:
-        tl.store(conv_bias + channel, plain, inside)
 
 
 @triton.jit

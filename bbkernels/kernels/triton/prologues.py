@@ -40,10 +40,16 @@ def pick(values, index):
 
 
 @triton.jit
+def divide(index, size):
+    """Unsigned division takes half the instructions."""
+    return (index.to(tl.uint32) // size.to(tl.uint32)).to(tl.int32)
+
+
+@triton.jit
 def place(pixel, height, width):
-    """The image, row and column of a pixel. Unsigned division takes half the instructions."""
-    line = (pixel.to(tl.uint32) // width.to(tl.uint32)).to(tl.int32)
-    image = (line.to(tl.uint32) // height.to(tl.uint32)).to(tl.int32)
+    """The image, row and column of a pixel."""
+    line = divide(pixel, width)
+    image = divide(line, height)
     return image, line - image * height, pixel - line * width
 
 
@@ -143,4 +149,4 @@ def operand(tile, MATH: tl.constexpr):
 
 @triton.jit
 def multiply(left, right, total, MATH: tl.constexpr):
-    return tl.dot(left, right, total, input_precision="ieee" if MATH == "fp32" else "tf32")
+    return tl.dot(left, right, total, input_precision="ieee" if MATH == "fp32" else MATH if MATH == "tf32x3" else "tf32")
