@@ -8,7 +8,7 @@ from helpers import DEVICE, DTYPES, ON_GPU, randn
 
 from bbkernels.cli.accuracy import floor_of, relative_error
 from bbkernels.kernels import hopper_rules, tiles
-from bbkernels.kernels.backend import Backend
+from bbkernels.kernels.backend import Backend, Precision
 from bbkernels.kernels.chip import Chip, chip_of
 from bbkernels.kernels.plan import Plan
 from bbkernels.kernels.primitives import (
@@ -51,7 +51,7 @@ class Subject:
         chip = dataclasses.replace(CHIP, hopper_kernels=self.name == "hopper")
         if self.name == "small gpu":
             chip = dataclasses.replace(chip, processors=SMALL_GPU.processors)
-        recording = Backend(DEVICE, self.dtype, chip, bool(self.tf32)).record(schedule, [Layout.of(x) for x in inputs])
+        recording = Backend(DEVICE, Precision(self.dtype, tf32=bool(self.tf32)), chip).record(schedule, [Layout.of(x) for x in inputs])
         names = [work.name for work in recording.work]
         if self.name in ("hopper", "cudnn"):
             assert any(name.startswith(expected or self.name) for name in names), names
@@ -61,7 +61,7 @@ class Subject:
         return dict(zip(plan.names, plan([x.clone() for x in inputs]), strict=True))
 
     def twin(self, schedule, inputs, dtype):
-        executable = Backend(DEVICE, dtype, None).prepare(schedule, [])
+        executable = Backend(DEVICE, Precision(dtype), None).prepare(schedule, [])
         exact = dtype == torch.float64
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             results = executable([x.double() if exact and x.is_floating_point() else x.clone() for x in inputs])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.mode import fusion
-from ..ops.library import convolutions_allow_tf32
+from ..kernels.backend import convolutions_allow_tf32
 
 ROUNDINGS = 4
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 import bbkernels
 
-from .accuracy import autocast
+from .accuracy import autocast, relative_error
 
 MODELS = tuple(name for name in bbkernels.__all__ if name.startswith(("densenet", "vgg")))
 TASKS = ("inference", "training", "input-gradient")
@@ -73,6 +73,20 @@ class Workload:
         loss = self.loss()
         loss.backward()
         return loss.detach()
+
+
+def check_output(workload: Workload) -> None:
+    """Refuse the time of a wrong answer. The test suite has the strict rule; this is quick at any size."""
+    model, training = workload.model, workload.model.training
+    outputs = []
+    with torch.no_grad(), autocast(workload.device, workload.autocast):
+        for mode in ("strict", "off"):
+            with bbkernels.fusion(mode):
+                outputs.append(model.eval()(workload.x))
+    model.train(training)
+    ours, stock = (torch.cat([t.flatten() for t in (out.values() if isinstance(out, dict) else [out])]) for out in outputs)
+    if not relative_error(ours, stock) < 0.05:
+        raise RuntimeError(f"{workload.case}: our output is {relative_error(ours, stock):.1e} away from PyTorch's")
 
 
 def captured(step: Callable[[], Any]) -> Callable[[], Any]:

@@ -1,13 +1,14 @@
 """Turns a schedule into something to call, on the kernels or on the reference primitives."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from .chip import Chip
+from .chip import Chip, constant_when_compiled
 from .primitives import Primitives
 from .recording import Layout, Recording
 from .reference import Reference
@@ -36,21 +37,42 @@ class Immediate:
         return [tensor.detach() for tensor in results.values()]
 
 
+class Precision(NamedTuple):
+    dtype: torch.dtype  # of the products
+    autocast: bool = False
+    tf32: bool = False
+
+    @staticmethod
+    def of(x: Tensor) -> "Precision":
+        """What PyTorch's settings ask of a convolution on `x`."""
+        autocast = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
+        dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+        return Precision(dtype, autocast, dtype == torch.float32 and convolutions_allow_tf32())
+
+
+@constant_when_compiled
+def convolutions_allow_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+
+
 @dataclass(frozen=True)
 class Backend:
     """Where and how to compute. Without a chip, that is on the reference primitives."""
 
     device: torch.device
-    dtype: torch.dtype
+    precision: Precision
     chip: Chip | None
-    tf32: bool = False
+    separate_outputs: bool = False  # no two may share memory
+
+    def current(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
     def record(self, schedule: Schedule, inputs: Sequence[Layout]) -> Recording:
         from .hopper import Hopper  # noqa: PLC0415 - the package must import without Triton
 
         assert self.chip is not None
         recording = Recording(inputs)
-        primitives = Hopper(self.dtype, self.tf32, self.chip, recording)
+        primitives = Hopper(self.precision.dtype, self.precision.tf32, self.chip, recording)
         results = schedule(primitives, recording.inputs)
         primitives.finish()
         recording.outputs = {name: recording.number(tensor) for name, tensor in results.items()}
@@ -58,7 +80,7 @@ class Backend:
 
     def prepare(self, schedule: Schedule, inputs: Sequence[Layout]) -> Executable:
         if self.chip is None:
-            return Immediate(schedule, Reference(self.dtype, self.device))
+            return Immediate(schedule, Reference(self.precision.dtype, self.device))
         from .plan import Plan  # noqa: PLC0415
 
-        return Plan(self.record(schedule, inputs), self.chip, self.device)
+        return Plan(self.record(schedule, inputs), self.chip, self.device, self.separate_outputs)

@@ -3,12 +3,15 @@
 import functools
 import importlib.util
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
 from . import native
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 OLDEST_CAPABILITY = 80
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
@@ -29,6 +32,12 @@ INTERPRETER = Chip(0, 1, 1 << 40)
 INTERPRETER_DTYPES = (torch.float16, torch.float32)
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -43,6 +52,7 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, hopper)
 
 
+@constant_when_compiled
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernels cannot compute in `dtype` on `device`, or None if they can."""
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):

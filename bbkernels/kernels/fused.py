@@ -12,7 +12,7 @@ from triton.language import constexpr
 
 from . import jobs, tiles
 from .chip import Chip
-from .operands import activation, gradient_sink, image_windows, rows, sink, windows
+from .operands import activation, aligned_windows, gradient_sink, image_windows, rows, sink, windows
 from .primitives import (
     IDENTITY,
     Activation,
@@ -136,7 +136,7 @@ class Fused(Primitives):
         target, measured = self._tables(out, count)
         target = target if bias is None else target._replace(bias=bias)
         grid = (count * cdiv(problem.outputs, chosen.channels), 1)
-        self._stream(kernel, grid, chosen, x, activation(before), weight, target, problem.pixels, JOINED=chosen.prefetch)
+        self._stream(kernel, grid, chosen, x, activation(before), weight, target, problem.pixels, Aligned(problem.outputs), JOINED=chosen.prefetch)
         return measured
 
     def _pack_image(self, x: Tensor, before: Activation, filter: Filter) -> Tensor:
@@ -156,7 +156,8 @@ class Fused(Primitives):
             source = image_windows(self._pack_image(x, before, filter), filter, out.tensor.shape)
             before, order = IDENTITY, jobs.image_layout(filter.weight)
         else:
-            source, order = windows(x, filter.size), jobs.forward_layout(filter.weight)
+            source = aligned_windows(x, filter.size)
+            order = jobs.forward_layout(filter.weight, source.rows.channels)
         partials: Partials | None = self._convolve(source, before, self._packed(filter.weight, order), filter.bias, out)
         return partials
 

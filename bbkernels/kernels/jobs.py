@@ -39,7 +39,7 @@ def _layout(weight: Tensor, axes: tuple[int, int], flipped: bool, columns: int, 
         lines=weight.shape[outer_axis] * size * columns,
         rows=size,
         columns=columns,
-        inner=inner,
+        inner=int(inner),
         used_columns=size,
         used_inner=weight.shape[inner_axis],
         origin=flipped * (size - 1) * (down + right),
@@ -61,9 +61,9 @@ def is_packed(order: FilterLayout) -> bool:
     return bool(dense and taps and order.inner_stride == 1 and order.outer_stride == order.rows * order.columns * order.inner)
 
 
-def forward_layout(weight: Tensor) -> FilterLayout:
-    """[outputs, rows, columns, inputs]."""
-    return _layout(weight, (0, 1), False, weight.shape[3], weight.shape[1])
+def forward_layout(weight: Tensor, inputs: int | None = None) -> FilterLayout:
+    """[outputs, rows, columns, inputs], perhaps padded to more inputs."""
+    return _layout(weight, (0, 1), False, weight.shape[3], inputs or weight.shape[1])
 
 
 def backward_layout(weight: Tensor) -> FilterLayout:

@@ -3,7 +3,7 @@
 from torch import Tensor
 from triton.language import constexpr
 
-from .primitives import Activation, Filter, GradientSink, Partials, Sink
+from .primitives import Activation, Filter, GradientSink, Partials, Sink, aligned
 from .recording import Aligned
 from .triton import arguments
 
@@ -14,6 +14,11 @@ def rows(x: Tensor | None, channels: int = 0) -> arguments.Rows:
     return arguments.Rows(x, Aligned(x.stride(3)), Aligned(x.shape[1]))
 
 
+def reach(x: Tensor) -> int:
+    """How many channels a kernel may touch: whole 16-byte accesses, where the buffer has room for them."""
+    return aligned(x.shape[1]) if x.stride(3) % 8 == x.storage_offset() % 8 == 0 else x.shape[1]
+
+
 def activation(of: Activation) -> arguments.Activation:
     return arguments.Activation(of.affine, Aligned(0 if of.affine is None else of.affine.shape[1]), constexpr(of.relu))
 
@@ -22,6 +27,12 @@ def windows(x: Tensor, size: int) -> arguments.Windows:
     """`x` under a square filter of stride 1 that keeps its size."""
     taps, pad = constexpr(size), constexpr((size - 1) // 2)
     return arguments.Windows(rows(x), *x.shape[2:], Aligned(x.stride(2)), None, None, None, taps, taps, pad, pad)
+
+
+def aligned_windows(x: Tensor, size: int) -> arguments.Windows:
+    """The same out to its `reach`, for a filter that is padded with zeros to match."""
+    plain = windows(x, size)
+    return plain if reach(x) == x.shape[1] else plain._replace(rows=plain.rows._replace(channels=Aligned(reach(x))), used=x.shape[1])
 
 
 def image_windows(packed: Tensor, filter: Filter, out_shape: tuple[int, ...]) -> arguments.Windows:
@@ -54,9 +65,14 @@ def sink(out: Sink, partials: Partials | None) -> arguments.Sink:
 
 
 def gradient_sink(into: GradientSink, sums: Tensor | None) -> arguments.GradientSink:
+    target, x = rows(into.tensor, into.shape[1]), rows(into.x, into.shape[1])
+    if into.accumulate and into.tensor is not None and into.x is not None:
+        # The channels past the end get a gradient of zero, and so are written back as they were.
+        target, x = target._replace(channels=Aligned(reach(into.tensor))), x._replace(channels=Aligned(reach(into.x)))
     return arguments.GradientSink(
-        rows(into.tensor, into.shape[1]),
-        rows(into.x, into.shape[1]),
+        target,
+        x,
+        Aligned(into.shape[1]),
         activation(into.activation),
         sums,
         ACCUMULATE=constexpr(into.accumulate),

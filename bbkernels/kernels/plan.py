@@ -63,7 +63,8 @@ class Stage:
 
 
 class Plan:
-    def __init__(self, recording: Recording, chip: Chip, device: torch.device) -> None:
+    def __init__(self, recording: Recording, chip: Chip, device: torch.device, separate_outputs: bool = False) -> None:
+        self._separate_outputs = separate_outputs
         self.device, self.names = device, tuple(recording.outputs)
         self.outputs = list(recording.outputs.values())
         self._chip, self._layouts = chip, recording.buffers
@@ -85,7 +86,7 @@ class Plan:
             private = born & dying
             run = self._launching(work, private, lives)
         layouts = {buffer: self._layouts[buffer] for buffer in sorted(born - private)}
-        vectors = self._vectors(layouts)
+        vectors = None if self._separate_outputs else self._vectors(layouts)
         allocate = [pair for pair in layouts.items() if not vectors or pair[0] not in vectors.buffers]
         return Stage(allocate, vectors, run, list(dying - private))
 

@@ -146,9 +146,15 @@ def pixels(shape: tuple[int, ...]) -> int:
     return shape[0] * shape[2] * shape[3]
 
 
-def channels_last_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def aligned(channels: int) -> int:
+    """Rounded up to whole 16-byte accesses."""
+    return (channels + 7) // 8 * 8
+
+
+def channels_last_strides(shape: tuple[int, ...], padded: bool = False) -> tuple[int, ...]:
     _, channels, height, width = shape
-    return height * width * channels, 1, width * channels, channels
+    pitch = aligned(channels) if padded else channels
+    return height * width * pitch, 1, width * pitch, pitch
 
 
 def window_of(size: int, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -171,8 +177,8 @@ class Primitives(ABC):
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Uninitialized memory."""
 
-    def image(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
-        return self.allocate(shape, channels_last_strides(shape), dtype or self.dtype)
+    def image(self, shape: tuple[int, ...], dtype: torch.dtype | None = None, padded: bool = False) -> Tensor:
+        return self.allocate(shape, channels_last_strides(shape, padded), dtype or self.dtype)
 
     def table(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.allocate(shape, torch.empty(shape, device="meta").stride(), dtype or self.exact)

@@ -1,6 +1,7 @@
 """The primitives in plain PyTorch: the kernels' oracle, and the shared buffer on any device."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -190,3 +191,12 @@ class Reference(Primitives):
         if correction and out.dtype != self.exact:
             value = round_stochastically(value, correction.salt, out.dtype)
         out.copy_(value)
+
+
+class ShapesOnly(Reference):
+    """Allocates what a schedule asks for and computes nothing."""
+
+    def _nothing(self, *_: Any) -> Any:
+        return None
+
+    conv = max_pool = average = measure = fold_running = fold_batch = _nothing  # type: ignore[assignment]

@@ -3,10 +3,8 @@
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C._dynamo.guards import TensorGuards
 
-from ..ops.program import Signature, signature_of
-from ..ops.shapes import Described
+from ..ops.program import Signer
 from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step
 from .known import AVERAGE_POOL, CONV, MAX_POOL, NORM, RELU
 from .reader import Reader
@@ -23,7 +21,6 @@ class Chain:
         self._norms = 0
         self._norm: Norm | None = None  # with `_relu`, what the next step applies first
         self._relu = False
-        self._guarded: tuple[Any, Signature] | None = None
         steps: list[Step] = []
         for number, run in enumerate(runs):
             if run.layers is None:
@@ -36,20 +33,11 @@ class Chain:
             ]
             steps.append(Block(number, tuple(layers)))
         self.steps = (*steps, *self._flush(len(runs) - 1))
+        self.signer = Signer(self.steps, range(len(self._keys)))
         self.recomputes = any(layer.recompute for run in runs for layer in run.layers or ())
 
     def tensors(self) -> list[Tensor]:
         return list(map(dict.get, self._owners, self._keys))  # type: ignore[arg-type]
-
-    def signature(self, tensors: list[Tensor]) -> Signature | None:
-        """The signature of the last call, if the tensors are described as they were then."""
-        guarded = self._guarded
-        return guarded[1] if guarded and guarded[0].check(*tensors) else None
-
-    def sign(self, tensors: list[Tensor]) -> Signature:
-        signature = signature_of(self.steps, tuple(map(Described.of, tensors)))
-        self._guarded = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), signature
-        return signature
 
     def _slot(self, module: nn.Module, name: str, reader: Reader) -> Any:
         if reader.tensor(module, name) is None:

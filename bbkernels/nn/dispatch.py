@@ -1,14 +1,14 @@
 """Decides, on every call, what serves each run of a container: kernels or its stock children."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from ..kernels.backend import Backend
+from ..kernels.backend import Backend, Precision
 from ..kernels.chip import chip_of, why_no_kernels
 from ..ops import library
 from ..ops.program import Program, program_for
@@ -21,6 +21,7 @@ from .reader import Children, Reader, Watcher
 from .runs import Part, Run, block_run, find_runs
 
 MOST_PIXELS = 2**30
+Format = torch.memory_format | None
 
 #: Told of the container, its runs, and then the program that served them or the reason none did.
 Observer = Callable[[nn.Module, Sequence[Run], Program | str | None], None]
@@ -30,13 +31,6 @@ observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 def being_traced(x: Any) -> bool:
     """Exporters and tracers get the stock children, and so plain operators."""
     return torch.compiler.is_exporting() or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
-
-
-def compute_dtype(x: Tensor) -> tuple[torch.dtype, bool]:
-    kind = x.device.type
-    if kind != "meta" and x.dtype != torch.float64 and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind), True
-    return x.dtype, False
 
 
 def why_not_input(x: Any) -> str | None:
@@ -98,46 +92,44 @@ class Call:
             x = call_stock(run, x, self.stock)
         return x
 
-    def segment(self, segment: Chain | Run, x: Any) -> tuple[Any, torch.memory_format | None]:
-        """The output and, if that is still to be applied, the memory format that stock gives it."""
-        if isinstance(segment, Run):
-            return self.fall_back([segment], segment.reason, x), None
-        if reason := why_not_input(x):
-            return self.fall_back(segment.runs, reason, x), None
-        if x.shape[0] == 0:
-            return self.fall_back(segment.runs, None, x), None
-        if type(x) is not Tensor and not torch.compiler.is_compiling() and torch.overrides.has_torch_function_unary(x):
-            # The subclass wraps our result as it would an operator's.
-            return torch.overrides.handle_torch_function(lambda x: self.segments([segment], x), (x,), x), None
-        return self._chain(segment, x)
-
-    def _chain(self, chain: Chain, x: Tensor) -> tuple[Tensor, torch.memory_format | None]:
-        tensors, (dtype, autocast) = chain.tensors(), compute_dtype(x)
-        compiling = torch.compiler.is_compiling()
-        signature = None if compiling else chain.signature(tensors)
-        slow = library.why_no_kernels(x.device, dtype) if compiling else why_no_kernels(x.device, dtype)
-        reason = None if signature else why_not_tensors(chain, tensors)
-        if reason or (slow and (compiling or not chain.recomputes)):
-            return self.fall_back(chain.runs, reason or slow, x), None
-        tf32 = dtype == torch.float32 and library.convolutions_allow_tf32()
-        if compiling:
-            return library.run_chain(chain.steps, x, tensors, dtype, autocast, tf32), None
-        if slow:
-            self._refuse(chain.runs, f"{slow}, so the shared buffer runs on PyTorch's operators")
-        backend = Backend(x.device, dtype, None if slow else chip_of(x.device), tf32)
-        program = program_for(signature or chain.sign(tensors), Described.of(x), backend, autocast, torch.is_grad_enabled())
-        with torch.cuda.device(x.device) if x.is_cuda else contextlib.nullcontext():
-            out = program(x, tensors)
-        if not slow:
-            self._report(chain.runs, program)
-        return out, program.output_format
-
-    def segments(self, segments: Sequence[Chain | Run], x: Any) -> Any:
+    def segments(self, segments: Sequence[Chain | Run], x: Any, owed: Format = None) -> tuple[Any, Format]:
+        """The output, and the memory format that it is still owed. So may the input be."""
         for segment in segments:
-            x, memory_format = self.segment(segment, x)
-            if memory_format is not None:
-                x = x.contiguous(memory_format=memory_format)
-        return x
+            if isinstance(segment, Run):
+                x, owed = self.fall_back([segment], segment.reason, formatted(x, owed)), None
+            elif (reason := why_not_input(x)) or x.shape[0] == 0:
+                x, owed = self.fall_back(segment.runs, reason, formatted(x, owed)), None
+            elif type(x) is not Tensor and not torch.compiler.is_compiling() and has_torch_function_unary(x):
+                # The subclass wraps our result as it would an operator's.
+                x = handle_torch_function(self._unwrapped, (x,), x, segment)
+            else:
+                x, owed = self._chain(segment, x, owed)
+        return x, owed
+
+    def _unwrapped(self, x: Tensor, chain: Chain) -> Any:
+        return formatted(*self._chain(chain, x, None))
+
+    def _chain(self, chain: Chain, x: Tensor, owed: Format) -> tuple[Tensor, Format]:
+        tensors, precision, compiling = chain.tensors(), Precision.of(x), torch.compiler.is_compiling()
+        signature = None if compiling else chain.signer.remembered(tensors)
+        reason = None if signature else why_not_tensors(chain, tensors)
+        no_kernels = why_no_kernels(x.device, precision.dtype)
+        if reason or (no_kernels and (compiling or not chain.recomputes)):
+            return self.fall_back(chain.runs, reason or no_kernels, formatted(x, owed)), None
+        if compiling:
+            return library.run_chain(chain.steps, x, tensors, precision), None
+        if no_kernels:
+            self._refuse(chain.runs, f"{no_kernels}, so the shared buffer runs on PyTorch's operators")
+        backend = Backend(x.device, precision, None if no_kernels else chip_of(x.device))
+        program = program_for(signature or chain.signer.sign(tensors), Described.of(x), backend, torch.is_grad_enabled())
+        out = program(x, tensors)
+        if not no_kernels:
+            self._report(chain.runs, program)
+        return out, owed or program.output_format
+
+
+def formatted(x: Any, owed: Format) -> Any:
+    return x if owed is None else x.contiguous(memory_format=owed)
 
 
 def segments_of(runs: list[Run], reader: Reader) -> list[Chain | Run]:
@@ -161,20 +153,20 @@ class Memo:
     """
 
     def __init__(self) -> None:
-        self.entry: tuple[Children, Watcher, list[Chain | Run]] | None = None
+        self.entries: dict[str, tuple[Children, Watcher, list[Chain | Run]]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, ()
 
 
-def remembered(container: nn.Module, children: Children, find: Callable[[Reader], list[Run]]) -> list[Chain | Run]:
+def remembered(container: nn.Module, name: str, children: Children, find: Callable[[Reader], list[Run]]) -> list[Chain | Run]:
     if torch.compiler.is_compiling():
         return segments_of(find(Reader()), Reader())
     memo = container.__dict__.get("_memo") or container.__dict__.setdefault("_memo", Memo())
-    entry = memo.entry
+    entry = memo.entries.get(name)
     if entry is None or entry[0] != children or not entry[1].unchanged() or not all(map(intact, entry[2])):
         watcher = Watcher()
-        entry = memo.entry = children, watcher, segments_of(find(watcher), watcher)
+        entry = memo.entries[name] = children, watcher, segments_of(find(watcher), watcher)
     segments: list[Chain | Run] = entry[2]
     return segments
 
@@ -189,12 +181,18 @@ def bypassed(x: Any) -> bool:
 
 
 def run_sequence(container: nn.Module, children: Children, x: Any, whole: bool = False) -> Any:
-    segments = remembered(container, children, lambda reader: find_runs(children, whole, reader))
-    return Call(container).segments(segments, x)
+    segments = remembered(container, "", children, lambda reader: find_runs(children, whole, reader))
+    return formatted(*Call(container).segments(segments, x))
+
+
+def run_stage(container: nn.Module, name: str, children: Children, x: Any, owed: Format) -> tuple[Any, Format]:
+    """One of several sequences that a container runs in turn."""
+    segments = remembered(container, name, children, lambda reader: find_runs(children, False, reader))
+    return Call(container).segments(segments, x, owed)
 
 
 def run_block(block: Any, x: Any, concatenates: bool) -> Any:
     children = list(block._modules.items())
     # The part leaves the block out, or the memo would keep its own container alive.
-    segments = remembered(block, children, lambda reader: [block_run(Part(BLOCK, "", None), children, concatenates, reader)])
-    return Call(block, block.stock_forward).segments(segments, x)
+    segments = remembered(block, "", children, lambda reader: [block_run(Part(BLOCK, "", None), children, concatenates, reader)])
+    return formatted(*Call(block, block.stock_forward).segments(segments, x))

@@ -25,6 +25,7 @@ class Known:
     - "unit": likewise, and they are one run, which falls back whole.
     - "block": a dense block of "layer" children.
     - "layer": calls `calls`, or else all its children, and then drops out at `drop_rate`.
+    - "classifier": begins by calling `calls` on its input.
     - "norm_act": a BatchNorm2d that then calls its children `drop` and `act`.
     """
 
@@ -37,7 +38,8 @@ class Known:
 
 BOTTLENECK = ("norm1", "relu1", "conv1", "norm2", "relu2", "conv2")
 SEQUENCE = Known("sequence", "FusedSequential")
-UNIT = Known("unit")
+UNIT, TRANSITION = Known("unit"), Known("unit", "Transition")
+CLASSIFIER = Known("classifier", calls=("features",))
 
 KNOWN = {
     "torch.nn.modules.container.Sequential": SEQUENCE,
@@ -50,22 +52,26 @@ KNOWN = {
     "bbkernels.nn.dense.PlainLayer": Known("layer", calls=BOTTLENECK[:3], recompute="memory_efficient"),
     "torchvision.models.densenet._DenseBlock": Known("block", "DenseBlock"),
     "torchvision.models.densenet._DenseLayer": Known("layer", calls=BOTTLENECK, recompute="memory_efficient"),
-    "torchvision.models.densenet._Transition": UNIT,
+    "torchvision.models.densenet._Transition": TRANSITION,
+    "torchvision.models.densenet.DenseNet": CLASSIFIER,
+    "torchvision.models.vgg.VGG": CLASSIFIER,
     "timm.layers.norm_act.BatchNormAct2d": Known("norm_act"),
     "timm.models.densenet.DenseBlock": Known("block", "DenseBlock"),
     "timm.models.densenet.DenseLayer": Known(
         "layer", calls=("norm1", "conv1", "norm2", "conv2"), recompute="grad_checkpointing"
     ),
-    "timm.models.densenet.DenseTransition": UNIT,
+    "timm.models.densenet.DenseTransition": TRANSITION,
     "monai.networks.nets.densenet._DenseBlock": Known("block", "SequentialDenseBlock", concatenates=True),
     "monai.networks.nets.densenet._DenseLayer": Known("layer", calls=("layers",), concatenates=True),
-    "monai.networks.nets.densenet._Transition": UNIT,
+    "monai.networks.nets.densenet._Transition": TRANSITION,
     "torchxrayvision.models._DenseBlock": Known("block", "SequentialDenseBlock", concatenates=True),
     "torchxrayvision.models._DenseLayer": Known("layer", concatenates=True),
-    "torchxrayvision.models._Transition": UNIT,
+    "torchxrayvision.models._Transition": TRANSITION,
 }
 UNKNOWN = Known("unknown")
 
 
 def known(kind: type) -> Known:
+    if kind.__module__.startswith("bbkernels.models."):
+        return CLASSIFIER
     return KNOWN.get(f"{kind.__module__}.{kind.__name__}", UNKNOWN)

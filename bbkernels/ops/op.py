@@ -11,6 +11,7 @@ from torch import Tensor
 from ..kernels.backend import Backend, Executable
 from ..kernels.primitives import Primitives
 from ..kernels.recording import ALIGNMENT, Layout
+from ..kernels.reference import ShapesOnly
 from . import plain
 from .backward import Backward
 from .forward import Forward
@@ -33,16 +34,19 @@ class Op:
         self.input_layouts = [x, *(outline.layouts[slot] for slot in outline.slots), *outline.masks.values()]
         self.saves_output = any(outline.rereads(i) and outline.name(i) == "out" for i in range(len(outline.steps)))
         self._weights = [i for i, layout in enumerate(self.input_layouts) if i and len(layout.shape) == 4]
-        self.output_layouts: dict[Any, Layout] = {}
 
     def forward_schedule(self, primitives: Primitives, inputs: Sequence[Tensor]) -> dict[Any, Tensor]:
-        results = Forward(primitives, self.outline, dict(zip(self.input_names, inputs, strict=True))).run()
-        self.output_layouts = {name: Layout.of(tensor) for name, tensor in results.items()}
-        return results
+        return Forward(primitives, self.outline, dict(zip(self.input_names, inputs, strict=True))).run()
+
+    @cached_property
+    def output_layouts(self) -> dict[Any, Layout]:
+        primitives = ShapesOnly(self.backend.precision.dtype, torch.device("meta"))
+        results = self.forward_schedule(primitives, [layout.empty("meta") for layout in self.input_layouts])
+        return {name: Layout.of(tensor) for name, tensor in results.items()}
 
     @cached_property
     def saved_layouts(self) -> dict[Any, Layout]:
-        """The backward schedule's inputs. Known once the forward schedule has run or been recorded."""
+        """The backward schedule's inputs."""
         outputs = list(self.output_layouts.items())[0 if self.saves_output else 1 :]
         inputs = zip(self.input_names, self.input_layouts, strict=True)
         return dict([*inputs, *outputs, ("gradient", self.outline.values[-1].layout)])
@@ -92,7 +96,7 @@ class Op:
             # Views, so that a weight used twice gets each use's share once.
             tensors = {name: t.view_as(t) for name, t in zip(self.saved_layouts, saved, strict=False)}
         names = [*self.outline.wanted, *["x"] * self.outline.flows[0]]
-        out = plain.compute(self.outline, tensors, self.backend.dtype)
+        out = plain.compute(self.outline, tensors, self.backend.precision.dtype)
         results = torch.autograd.grad(out, [tensors[name] for name in names], gradient, create_graph=create_graph)
         return dict(zip(names, results, strict=True))
 

@@ -36,14 +36,14 @@ class Outline:
     """Steps on one input. Value i is the input of step i, and the last value is the output."""
 
     def __init__(
-        self, steps: Sequence[Step], x: Value, follower: Follower, layouts: Sequence[Layout], wanted: frozenset[int], x_wanted: bool
+        self, steps: Sequence[Step], x: Value, follower: Follower, wanted: frozenset[int], x_wanted: bool
     ) -> None:
         self.slots = tuple(slots(*steps))
         self.wanted = wanted.intersection(self.slots)
         self.saving = x_wanted or bool(self.wanted)
         self.steps = with_copies(steps, self.wanted, self.saving)
         self.values = list(itertools.accumulate(self.steps, lambda x, step: follower.follow(step, x), initial=x))
-        self.layouts = layouts
+        self.layouts = follower.layouts
         #: Whether the gradient of each value is needed.
         self.flows = [x_wanted or not self.wanted.isdisjoint(slots(*self.steps[:i])) for i in range(len(self.values))]
         self.norm_inputs = {unit.norm: follower.norm_inputs[unit.norm] for unit in units(*steps) if unit.norm}
@@ -85,6 +85,10 @@ class Outline:
     def owner(self, i: int) -> int:
         """The value whose memory holds value i."""
         return self.owner(i + 1) if self.in_place(i) else i
+
+    def padded(self, i: int) -> bool:
+        """Whether value i is a block's buffer that only we see, whose pixels are aligned at any width."""
+        return 0 < i < len(self.steps) and isinstance(self.steps[i - 1], Block)
 
     def name(self, i: int) -> Any:
         owner = self.owner(i)

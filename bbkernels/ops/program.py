@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 
 from ..kernels.backend import Backend, Executable
 from ..kernels.primitives import Primitives, RunningStatistics, pixels, reads_image
 from ..kernels.recording import Layout
 from .op import Op
 from .outline import Outline
-from .shapes import Described, Follower, Value, looks_channels_last
-from .steps import Average, Conv, MaxPool, Norm, Step
+from .shapes import Described, Follower, Value, stock_format
+from .steps import Average, Conv, MaxPool, Norm, Step, running_slots
 
 MOST_PROGRAMS = 128
 
@@ -25,10 +26,33 @@ class Signature:
     """Steps and their tensors. Equal signatures are one object, which makes them quick to look up."""
 
     steps: tuple[Step, ...]
-    tensors: tuple[Described, ...]
+    tensors: tuple[tuple[int, Described], ...]  # by slot
 
 
 signature_of = functools.lru_cache(MOST_PROGRAMS)(Signature)
+
+
+class Signer:
+    """Finds the signature of a list of tensors: at once, if they are described as the last ones were."""
+
+    def __init__(self, steps: tuple[Step, ...], slots: Sequence[int], wanted: Sequence[bool] | None = None) -> None:
+        self._steps, self._slots, self._wanted = steps, slots, wanted
+        self._last: dict[int, tuple[Any, Signature]] = {}
+
+    def describe(self, tensors: Sequence[Tensor]) -> tuple[tuple[int, Described], ...]:
+        described = list(map(Described.of, tensors))
+        for position, wanted in enumerate(self._wanted or ()):
+            described[position] = described[position]._replace(requires_grad=wanted)
+        return tuple(zip(self._slots, described, strict=False))
+
+    def remembered(self, tensors: Sequence[Tensor]) -> Signature | None:
+        last = self._last.get(len(tensors))
+        return last[1] if last and last[0].check(*tensors) else None
+
+    def sign(self, tensors: Sequence[Tensor]) -> Signature:
+        signature = signature_of(self._steps, self.describe(tensors))
+        self._last[len(tensors)] = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), signature
+        return signature
 
 
 def cut(steps: Sequence[Step]) -> list[list[Step]]:
@@ -43,50 +67,51 @@ def cut(steps: Sequence[Step]) -> list[list[Step]]:
     return pieces
 
 
+def packs(step: Step, layouts: dict[int, Layout]) -> bool:
+    return isinstance(step, Conv) and not step.norm and not step.relu and reads_image(layouts[step.weight].shape, step.stride)
+
+
 class Program:
     """Building one raises what stock PyTorch would, before anything has run or changed."""
 
-    def __init__(self, signature: Signature, x: Described, backend: Backend, autocast: bool, grad: bool) -> None:
-        steps, tensors = signature.steps, signature.tensors
-        for tensor in tensors:
+    def __init__(self, signature: Signature, x: Described, backend: Backend, grad: bool) -> None:
+        steps, tensors = signature.steps, dict(signature.tensors)
+        for tensor in tensors.values():
             if tensor.device != x.device:
                 raise RuntimeError(f"The input is on {x.device} but a weight is on {tensor.device}; move one with .to()")
         if 0 in x.layout.shape[1:]:
             raise RuntimeError(f"Expected an image with channels and pixels, but got input{list(x.layout.shape)}")
-        self.backend, self._layouts = backend, [tensor.layout for tensor in tensors]
-        follower = Follower(tensors, backend.dtype if autocast else None)
-        wanted = frozenset(slot for slot, tensor in enumerate(tensors) if grad and tensor.requires_grad)
-        value, flows = Value(x.layout.shape, x.layout.dtype, looks_channels_last(x.layout)), grad and x.requires_grad
-        first = steps[0]
-        packs = isinstance(first, Conv) and not first.norm and not first.relu
-        packs = packs and reads_image(self._layouts[first.weight].shape, first.stride)  # type: ignore[union-attr]
-        self.input_format = torch.contiguous_format if packs and not value.channels_last else torch.channels_last
-        layout = Layout.of(torch.empty(value.shape, dtype=value.dtype, device="meta", memory_format=self.input_format))
+        self.backend, layouts = backend, {slot: tensor.layout for slot, tensor in tensors.items()}
+        follower = Follower(layouts, backend.precision.dtype if backend.precision.autocast else None)
+        wanted = frozenset(slot for slot, tensor in tensors.items() if grad and tensor.requires_grad)
+        value, flows = Value(x.layout.shape, x.layout.dtype), grad and x.requires_grad
+        like, weights = x.layout.empty("meta"), {s.weight: layouts[s.weight].empty("meta") for s in steps if isinstance(s, Conv)}
+        self.output_format = stock_format(steps, like, weights)
+        # An image that is packed first is read in either format.
+        self.input_format = stock_format((), like, ()) if packs(steps[0], layouts) else torch.channels_last
+        layout = Layout.of(torch.empty_like(like, memory_format=self.input_format))
         self.ops: list[Op] = []
         for piece in cut(steps) if wanted or flows else [list(steps)]:
-            outline = Outline(piece, value, follower, self._layouts, wanted, flows)
+            outline = Outline(piece, value, follower, wanted, flows)
             self.ops.append(Op(outline, layout, backend))
             value, layout, flows = outline.values[-1], outline.values[-1].layout, outline.saving
-        self.output_format = torch.channels_last if value.channels_last else torch.contiguous_format
         self.tracked = [norm for op in self.ops for norm in op.outline.norm_inputs if norm.counter is not None]
         self._updates: dict[tuple[int, int], Executable] = {}
-        self._running_slots: list[Any] = [slot for n in self.tracked for slot in (n.mean, n.variance, n.counter)]
+        self._running_slots = running_slots(*steps)
 
     def __call__(self, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
         """The output, channels-last whatever `output_format` says."""
         x, affines = x.contiguous(memory_format=self.input_format), []
-        for op in self.ops:
-            x, table = op(x, tensors)[:2]
-            affines.append(table)
-        if self.tracked:
-            self.update(affines, self.running(tensors))
+        with self.backend.current():
+            for op in self.ops:
+                x, table = op(x, tensors)[:2]
+                affines.append(table)
+            if self.tracked:
+                self.update(affines, list(map(tensors.__getitem__, self._running_slots)))
         return x
 
-    def running(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Each tracked norm's mean, variance and counter."""
-        return list(map(tensors.__getitem__, self._running_slots))
-
     def update(self, affines: Sequence[Tensor], running: Sequence[Tensor]) -> None:
+        """`running` is each tracked norm's mean, variance and counter."""
         count = len(self.tracked)
         # A norm that the chain uses twice is updated twice, in order.
         shared = len(set(map(id, running[2::3]))) < count

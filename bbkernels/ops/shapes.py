@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..kernels.primitives import channels_last_strides, pixels
 from ..kernels.recording import Layout
@@ -19,17 +20,16 @@ class Described(NamedTuple):
     requires_grad: bool
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> "Described":
+    def of(tensor: Tensor) -> "Described":
         return Described(Layout.of(tensor), tensor.device, tensor.requires_grad)
 
 
 @dataclass(frozen=True)
 class Value:
-    """An image between two steps. `channels_last` is the memory format that stock gives it."""
+    """An image between two steps."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    channels_last: bool
 
     @property
     def layout(self) -> Layout:
@@ -40,13 +40,17 @@ class Value:
         return replace(self, shape=(self.shape[0], channels, *self.shape[2:]))
 
 
-def looks_channels_last(layout: Layout) -> bool:
-    return torch._prims_common.suggest_memory_format(layout.empty("meta")) == torch.channels_last
+def stock_format(steps: Sequence[Step], x: Tensor, tensors: Any) -> torch.memory_format:
+    """Channels-last spreads from the input or any convolution's weight, except through a concatenation."""
+    for tensor in [x, *[tensors[step.weight] for step in steps if isinstance(step, Conv)]]:
+        if torch._prims_common.suggest_memory_format(tensor) == torch.channels_last:
+            return torch.channels_last
+    return torch.contiguous_format
 
 
 class Follower:
-    def __init__(self, tensors: Sequence[Described], autocast: torch.dtype | None) -> None:
-        self._layouts, self._autocast = [tensor.layout for tensor in tensors], autocast
+    def __init__(self, layouts: dict[int, Layout], autocast: torch.dtype | None) -> None:
+        self.layouts, self._autocast = layouts, autocast
         self.norm_inputs: dict[Norm, Value] = {}
 
     def follow(self, step: Step, x: Value) -> Value:
@@ -59,9 +63,9 @@ class Follower:
     def _norm(self, norm: Norm, x: Value) -> None:
         self.norm_inputs[norm] = x
         for slot in (norm.weight, norm.bias, norm.mean, norm.variance):
-            if slot is None:
+            if slot not in self.layouts:
                 continue
-            layout = self._layouts[slot]
+            layout = self.layouts[slot]
             if layout.shape != (x.shape[1],):
                 raise RuntimeError(f"A BatchNorm2d of {layout.shape[0]} channels got an input with {x.shape[1]}")
             if layout.dtype not in (x.dtype, torch.promote_types(x.dtype, torch.float32)):
@@ -73,23 +77,22 @@ class Follower:
             )
 
     def _conv(self, conv: Conv, x: Value) -> Value:
-        weight = self._layouts[conv.weight]
+        weight = self.layouts[conv.weight]
         if weight.shape[1] != x.shape[1]:
             raise RuntimeError(
                 f"Given a weight of size {list(weight.shape)}, expected input{list(x.shape)} to have "
                 f"{weight.shape[1]} channels, but got {x.shape[1]} channels instead"
             )
-        if conv.bias is not None and self._layouts[conv.bias].shape != weight.shape[:1]:
-            raise RuntimeError(f"A Conv2d of {weight.shape[0]} filters has a bias of size {self._layouts[conv.bias].shape}")
-        for dtype in (self._layouts[slot].dtype for slot in (conv.weight, conv.bias) if slot is not None):
+        if conv.bias is not None and self.layouts[conv.bias].shape != weight.shape[:1]:
+            raise RuntimeError(f"A Conv2d of {weight.shape[0]} filters has a bias of size {self.layouts[conv.bias].shape}")
+        for dtype in (self.layouts[slot].dtype for slot in (conv.weight, conv.bias) if slot is not None):
             if dtype != x.dtype and (self._autocast is None or dtype == torch.float64):
                 raise RuntimeError(
                     f"Input type ({x.dtype}) and weight type ({dtype}) should be the same; "
                     "cast one of them, or use torch.autocast"
                 )
         height, width = ((size - 1) // conv.stride + 1 for size in x.shape[2:])
-        channels_last = x.channels_last or looks_channels_last(weight)
-        return Value((x.shape[0], weight.shape[0], height, width), self._autocast or x.dtype, channels_last)
+        return Value((x.shape[0], weight.shape[0], height, width), self._autocast or x.dtype)
 
     def _pool(self, pool: MaxPool | Average, x: Value) -> Value:
         if isinstance(pool, MaxPool):

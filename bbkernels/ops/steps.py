@@ -7,6 +7,7 @@ parameters and buffers.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -83,3 +84,27 @@ def slots(*steps: Step) -> Iterator[int]:
             yield from unit.norm.slots
         if isinstance(unit, Conv):
             yield from (slot for slot in (unit.weight, unit.bias) if slot is not None)
+
+
+def running_slots(*steps: Step) -> list[Any]:
+    """The mean, variance and counter of each norm that updates them."""
+    norms = [unit.norm for unit in units(*steps) if unit.norm is not None and unit.norm.counter is not None]
+    return [slot for norm in norms for slot in (norm.mean, norm.variance, norm.counter)]
+
+
+KINDS = {kind.__name__: kind for kind in (Norm, Conv, MaxPool, Average, Layer, Block)}
+
+
+def encode(value: Any) -> Any:
+    """A step as nested literals."""
+    if isinstance(value, tuple):
+        return [encode(item) for item in value]
+    if type(value).__name__ in KINDS:
+        return type(value).__name__, *[encode(getattr(value, name)) for name in type(value).__match_args__]
+    return value
+
+
+def decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(map(decode, value))
+    return KINDS[value[0]](*map(decode, value[1:])) if isinstance(value, tuple) else value

@@ -20,7 +20,7 @@ class Windows(NamedTuple):
     """An image seen through a convolution's taps, one row for each output pixel.
 
     A packed image carries its own zero border and is addressed by `image_step` and `row_step`. Its
-    "channels" are a whole row of the filter, of which the first `used` count.
+    "channels" are a whole row of the filter. Where `used` is present, only so many channels count.
     """
 
     rows: Rows
@@ -61,6 +61,7 @@ class GradientSink(NamedTuple):
 
     rows: Rows
     x: Rows
+    channels: Any  # `rows` and `x` may reach further
     activation: Activation
     sums: Any
     ACCUMULATE: Any

@@ -9,12 +9,12 @@ from .prologues import await_inputs, claim_tile, in_order, load_activated, multi
 
 @triton.jit
 def conv(
-    grid, x, before, weight, sink, pixels,
+    grid, x, before, weight, sink, pixels, outputs,
     PIXELS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr, MATH: tl.constexpr,
 ):  # fmt: skip
     """Implicit GEMM of any filter [out, taps, in]. A program owns PIXELS by CHANNELS outputs."""
     TAPS: tl.constexpr = x.TAP_ROWS * x.TAP_COLUMNS
-    tile, pixel, out = claim_tile(grid, sink.rows.channels, PIXELS, CHANNELS)
+    tile, pixel, out = claim_tile(grid, outputs, PIXELS, CHANNELS)
     channels = x.rows.channels
     chunks = ((channels + DEPTH - 1) // DEPTH).to(tl.int32)
     total = tl.zeros((PIXELS, CHANNELS), tl.float32)
@@ -23,14 +23,14 @@ def conv(
         channel = (step - tap * chunks) * DEPTH + tl.arange(0, DEPTH)
         image = load_activated(x, before, pixel, tap, channel, pixel < pixels, MATH)
         at = (out[None, :] * TAPS + tap) * channels + channel[:, None]
-        inside = (out[None, :] < sink.rows.channels) & (channel[:, None] < channels)
+        inside = (out[None, :] < outputs) & (channel[:, None] < channels)
         total = multiply(image, tl.load(weight + at, inside, 0.0), total, MATH)
     emit(sink, total, pixel, out, pixel < pixels, tile, pixels, PIXELS)
 
 
 @triton.jit
 def thin_conv(
-    grid, x, before, weight, sink, pixels,
+    grid, x, before, weight, sink, pixels, outputs,
     PIXELS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr, MATH: tl.constexpr, JOINED: tl.constexpr,
 ):  # fmt: skip
     """A 3x3 convolution with few outputs. A program owns every channel of PIXELS - 2 pixels.
@@ -53,7 +53,7 @@ def thin_conv(
             channel = (step - row * chunks) * DEPTH + tl.arange(0, DEPTH)
             image = load_activated(x, before, pixel, row, channel, exists, MATH)
             taps = weight + ((both % CHANNELS * 9 + row * 3 + both // CHANNELS) * channels + channel[:, None])
-            inside = (both % CHANNELS < sink.rows.channels) & (both < 3 * CHANNELS) & (channel[:, None] < channels)
+            inside = (both % CHANNELS < outputs) & (both < 3 * CHANNELS) & (channel[:, None] < channels)
             total = multiply(image, tl.load(taps, inside, 0.0), total, MATH)
         outer, inner = tl.split(total.reshape(PIXELS, 2, 2, CHANNELS).permute(0, 3, 1, 2))
         left, right = tl.split(outer)
@@ -67,7 +67,7 @@ def thin_conv(
             channel = (step - row * chunks) * DEPTH + tl.arange(0, DEPTH)
             image = load_activated(x, before, pixel, row, channel, exists, MATH)
             taps = weight + ((out[None, :] * 9 + row * 3) * channels + channel[:, None])
-            inside = (out[None, :] < sink.rows.channels) & (channel[:, None] < channels)
+            inside = (out[None, :] < outputs) & (channel[:, None] < channels)
             left = multiply(image, tl.load(taps, inside, 0.0), left, MATH)
             middle = multiply(image, tl.load(taps + channels, inside, 0.0), middle, MATH)
             right = multiply(image, tl.load(taps + 2 * channels, inside, 0.0), right, MATH)

@@ -75,7 +75,7 @@ def conv_backward(
     its CHANNELS rows of the weight and of its gradient throughout. Tiles are [channels, pixels].
     """
     await_inputs(grid)
-    channels, before = into.x.channels, into.activation
+    channels, before = into.channels, into.activation
     columns = gradient.TAP_ROWS * gradient.TAP_COLUMNS * gradient.rows.channels
     owned = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
     channel = owned[:, None]

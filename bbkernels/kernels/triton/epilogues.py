@@ -84,7 +84,7 @@ def emit_gradient(into, gradient, pixel, channels, mine, row):
     plain, weighted = send_back(into, gradient, x, scale, shift, mean, pixel, channel, mine)
     if into.sums is not None:
         plain, weighted = add_up(plain, 0), add_up(weighted, 0)
-        store_pairs(into.sums, row, channels, into.rows.channels, plain, weighted)
+        store_pairs(into.sums, row, channels, into.channels, plain, weighted)
 
 
 @triton.jit

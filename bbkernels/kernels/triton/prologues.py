@@ -125,9 +125,9 @@ def load_activated(x, before, pixel, tap, channel, inside, MATH: tl.constexpr):
     tile, inside = load_window(x, pixel, tap, channel[None, :], inside)
     tile = operand(activate(tile, before, channel), MATH)
     if x.used is not None:
-        # The filter is zero there, but a NaN beside the window must not reach the output.
+        # The filter is zero there, but a NaN in what lies beside must not reach the output.
         tile = tl.where(channel[None, :] < x.used, tile, 0.0)
-    elif before.affine is not None and x.TAP_ROWS > 1:
+    if before.affine is not None and x.TAP_ROWS > 1:
         # Padding is zero after the activation, so mask here rather than at the load.
         tile = tl.where(inside, tile, 0.0)
     return tile

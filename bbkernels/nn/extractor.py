@@ -1,0 +1,70 @@
+"""Several feature maps from one fused pass."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import dispatch
+from .known import known
+from .reader import Children
+from .runs import named
+
+
+def in_order(prefix: str, module: nn.Module, names: list[str]) -> Iterator[tuple[str, nn.Module | None]]:
+    """The calls that `module` makes, opened up as far as `names` need. None marks the end of one that was opened."""
+    entry = known(type(module))
+    if entry.kind not in ("sequence", "unit", "classifier"):
+        raise ValueError(
+            f"FeatureExtractor cannot stop inside {prefix or 'the model'}, a {type(module).__name__}. "
+            "Name whole children of an nn.Sequential, such as the model's `features`"
+        )
+    children: Any = [(name, module._modules[name]) for name in entry.calls] or list(module._modules.items())
+    for name, child in named(prefix, children):
+        if any(wanted.startswith(f"{name}.") for wanted in names):
+            yield from in_order(name, child, names)
+            yield name, None
+        else:
+            yield name, child
+
+
+class FeatureExtractor(nn.Module):
+    """Returns `{name: feature map}` for the named layers of `model`, and runs nothing after the last.
+
+    Names are those of `model.named_modules()`. The model is shared, not copied, as `self.model`.
+    """
+
+    def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
+        super().__init__()
+        self.model, self.names = model, [names] if isinstance(names, str) else [str(name) for name in names]
+        self.training = model.training
+        reachable = [name for name, _ in in_order("", model, self.names)]
+        if not self.names or not set(self.names) <= set(reachable):
+            unknown = [name for name in self.names if name not in reachable]
+            raise ValueError(f"The model has no feature map named {unknown or 'at all'}; expected some of {reachable}")
+
+    def _stages(self) -> list[tuple[str, Children]]:
+        stages: list[tuple[str, Children]] = []
+        children: Children = []
+        for name, child in in_order("", self.model, self.names):
+            children += [] if child is None else [(f"model.{name}", child)]
+            if name in self.names:
+                stages.append((name, children))
+                children = []
+        return stages
+
+    def forward(self, x: Tensor) -> dict[str, Tensor]:
+        maps: dict[str, Tensor] = {}
+        memory_format: torch.memory_format | None = None
+        for name, children in self._stages():
+            if maps and children and getattr(children[0][1], "inplace", False):
+                x = x.clone()
+            if dispatch.bypassed(x):
+                for _, child in children:
+                    x = child(x)
+            else:
+                # Between stages the image stays channels-last, and only what is returned is converted.
+                x, memory_format = dispatch.run_stage(self, name, children, x, memory_format)
+            maps[name] = dispatch.formatted(x, memory_format)
+        return {name: maps[name] for name in self.names}
