@@ -10,8 +10,9 @@ from .nn.acceleration import accelerate
 from .nn.explanation import explain
 from .nn.extractor import FeatureExtractor
 from .nn.mode import FusionError, fusion
+from .version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 densenet121, densenet161, densenet169 = DenseNet121, DenseNet161, DenseNet169
 densenet201, densenet264 = DenseNet201, DenseNet264

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -17,12 +19,11 @@ def randn(*shape, dtype=torch.float32, channels_last=False):
 
 
 def trained(model):
-    """Give norms and biases values like a trained network's: some scales negative, some next to zero."""
+    """Give norms and biases values like a trained network's, some scales negative."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             if module.affine:
                 module.weight.data.uniform_(0.5, 1.5)[::5] *= -1
-                module.weight.data[3::11] = 1e-8
                 module.bias.data.normal_(0.1, 0.3)
             if module.track_running_stats:
                 module.running_mean.normal_(0, 0.3)
@@ -58,3 +59,22 @@ def stock(function, *arguments):
 
 def kernels_of(model, x):
     return {name for row in bbkernels.explain(model, x).rows for name in row.kernels}
+
+
+def results(model, x, loss=projection):
+    """The output and every gradient of one step, from a clean start."""
+    x = x.detach().requires_grad_()
+    out = model(x)
+    leaves = [x, *(weight for weight in model.parameters() if weight.requires_grad)]
+    return out.detach(), torch.autograd.grad(loss(out), leaves, allow_unused=True)
+
+
+def assert_like_stock(model, x, function=results):
+    """`function(model, x)` gives, fused, what a copy of the model gives unfused; so do their buffers."""
+    twin = copy.deepcopy(model)
+    assert_close((function(model, x), dict(model.named_buffers())), (stock(function, twin, x), dict(twin.named_buffers())))
+
+
+def unfused(model, x):
+    """The names of the runs that fall back."""
+    return [row.name for row in bbkernels.explain(model, x).rows if row.reason]

@@ -37,11 +37,18 @@ if ON_GPU:
 every_network = pytest.mark.parametrize("network", NETWORKS)
 
 
+def with_dead_channels(model):
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.weight.data[3::11] = 1e-8
+    return model
+
+
 @every_network
 @every_dtype
 def test_training_under_autocast(network, dtype):
     build, shape = NETWORKS[network]
-    assert_accurate(build(), randn(*shape).requires_grad_(), dtype)
+    assert_accurate(with_dead_channels(build()), randn(*shape).requires_grad_(), dtype)
 
 
 @every_network

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -17,11 +18,13 @@ import bbkernels
 from .accuracy import autocast, relative_error
 
 MODELS = tuple(name for name in bbkernels.__all__ if name.startswith(("densenet", "vgg")))
-TASKS = ("inference", "training", "input-gradient")
+TASKS = ("inference", "training", "input-gradient", "perceptual")
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 #: PyTorch's contenders run the stock children of the same modules, which is torchvision's model.
 CONTENDERS = ("bbkernels", "bbkernels-graph", "eager", "compiled-graph")
 MIB = 2**20
+ROUNDS = 5
+Rounds = Callable[[Callable[[], float]], float]
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ class Case:
     dtype: str = "bf16"
     channels_last: bool = True
     memory_efficient: bool = False
+    cudnn_benchmark: bool = True
 
     def __str__(self) -> str:
         extras = [] if self.channels_last else ["NCHW"]
@@ -41,9 +45,16 @@ class Case:
         return " ".join([self.model, self.task, f"{self.batch}x{self.height}x{self.width}", self.dtype, *extras])
 
 
+def last_at_each_scale(features: nn.Module) -> list[str]:
+    children = list(features.named_children())
+    before_pools = [name for (name, _), (_, child) in itertools.pairwise(children) if isinstance(child, nn.MaxPool2d)]
+    return before_pools + [name for name, _ in children if name.startswith("denseblock")]
+
+
 class Workload:
     """Inference casts the model. Training is forward, cross-entropy and backward under autocast,
-    with no optimizer. For an input gradient the model is cast, frozen and in eval mode."""
+    with no optimizer. For an input gradient the model is cast, frozen and in eval mode, and
+    so it is for a perceptual loss, the squared error of its last feature map at each scale."""
 
     def __init__(self, case: Case, device: torch.device, model: nn.Module | None = None) -> None:
         self.case, self.device, dtype = case, device, DTYPES[case.dtype]
@@ -56,15 +67,24 @@ class Workload:
             self.x = torch.randn(case.batch, 3, case.height, case.width, dtype=stored).contiguous(memory_format=layout)
             self.labels = torch.randint(1000, (case.batch,))
         self.model.to(device, stored, memory_format=layout).train(training).requires_grad_(training)
-        self.x.requires_grad_(case.task == "input-gradient")
+        if case.task == "perceptual":
+            self.model = bbkernels.FeatureExtractor(self.model.features, last_at_each_scale(self.model.features))
+            with bbkernels.fusion("off"):
+                self.targets = self.model(torch.randn_like(self.x))
+        self.x.requires_grad_(case.task in ("input-gradient", "perceptual"))
         self.call: Callable[[Tensor], Tensor] = self.model
         self._leaves = [self.x, *self.model.parameters()]
+
+    def _criterion(self, out: Any) -> Any:
+        if isinstance(out, dict):
+            return sum(F.mse_loss(out[name], target) for name, target in self.targets.items())
+        return F.cross_entropy(out, self.labels)
 
     def loss(self) -> Tensor:
         for leaf in self._leaves:
             leaf.grad = None
         with autocast(self.device, self.autocast):
-            return F.cross_entropy(self.call(self.x), self.labels)
+            return self._criterion(self.call(self.x))
 
     def step(self) -> Tensor:
         if self.case.task == "inference":
@@ -105,7 +125,7 @@ def contending(contender: str, workload: Workload) -> Iterator[None]:
     """Settings under which `workload.step` is the contender at its best."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(bbkernels.fusion("strict" if contender.startswith("bbkernels") else "off"))
-        stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=True))
+        stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=workload.case.cudnn_benchmark))
         if contender.startswith("compiled"):
             torch.compiler.reset()
             stack.enter_context(torch._inductor.config.patch(freezing=workload.case.task == "inference"))
@@ -132,15 +152,29 @@ class Measurement:
     first_call_seconds: float
 
 
-def measure(contender: str, workload: Workload, duration: float = 1.0) -> Measurement:
-    """The median of five rounds that last `duration` together, since a short burst runs at higher clocks."""
+def warm_up(contender: str, workload: Workload) -> tuple[Callable[[], Any], float, float]:
+    """Within `contending`: the step to time, its peak memory, and the time of the first call."""
+    first = seconds(workload.step)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    workload.step()
+    peak = torch.cuda.max_memory_allocated() / MIB
+    torch.cuda.empty_cache()
+    return captured(workload.step) if contender.endswith("graph") else workload.step, peak, first
+
+
+def median_of_rounds(one_round: Callable[[], float]) -> float:
+    return statistics.median(one_round() for _ in range(ROUNDS))
+
+
+def milliseconds(step: Callable[[], Any], duration: float, rounds: Rounds = median_of_rounds) -> float:
+    """The rounds last `duration` together, since a short burst runs at higher clocks."""
+    step()
+    calls = max(1, round(duration / ROUNDS / seconds(step, 2)))
+    return 1e3 * rounds(lambda: seconds(step, calls))
+
+
+def measure(contender: str, workload: Workload, duration: float = 1.0, rounds: Rounds = median_of_rounds) -> Measurement:
     with contending(contender, workload):
-        step: Callable[[], Any] = workload.step
-        first = seconds(step)
-        gc.collect()
-        torch.cuda.reset_peak_memory_stats()
-        step()
-        peak = torch.cuda.max_memory_allocated() / MIB
-        step = captured(step) if contender.endswith("graph") else step
-        calls = max(1, round(duration / 5 / seconds(step, 2)))
-        return Measurement(1e3 * statistics.median(seconds(step, calls) for _ in range(5)), peak, first)
+        step, peak, first = warm_up(contender, workload)
+        return Measurement(milliseconds(step, duration, rounds), peak, first)

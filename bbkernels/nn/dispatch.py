@@ -30,7 +30,8 @@ observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 def being_traced(x: Any) -> bool:
     """Exporters and tracers get the stock children, and so plain operators."""
-    return torch.compiler.is_exporting() or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
+    # Not is_exporting(), which Dynamo 2.11 takes to be true under torch.compile as well.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
 
 
 def why_not_input(x: Any) -> str | None:

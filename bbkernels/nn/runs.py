@@ -42,6 +42,7 @@ class Part:
 class DenseLayerParts:
     parts: list[Part]
     dropout: float
+    drops_channels: bool
     recompute: bool
 
 
@@ -146,7 +147,7 @@ def layer_parts(children: Children, reader: Reader) -> list[Part]:
     for name, child in children:
         if known(reader.kind(child)).kind == "sequence" and not why_not_plain(name, child, reader):
             parts += layer_parts(named(name, reader.children(child)), reader)
-        elif reader.kind(child) is nn.Dropout:
+        elif reader.kind(child) in (nn.Dropout, nn.Dropout2d):
             parts.append(Part(DROPOUT, name, child, why_not_plain(name, child, reader)))
         else:
             parts += parts_of(name, child, reader)
@@ -174,7 +175,8 @@ def dense_layer(name: str, layer: nn.Module, concatenates: bool, reader: Reader)
     if not 0 <= rate <= 1:
         return f"{name} has a dropout rate of {rate}"
     recompute = entry.recompute is not None and bool(reader.get(layer, entry.recompute))
-    return DenseLayerParts(parts, rate if rate and reader.get(dropper, "training") else 0.0, recompute)
+    rate = rate if rate and reader.get(dropper, "training") else 0.0
+    return DenseLayerParts(parts, rate, type(dropper) is nn.Dropout2d, recompute)
 
 
 def block_run(block: Part, children: Children, concatenates: bool, reader: Reader) -> Run:

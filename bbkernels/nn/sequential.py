@@ -12,7 +12,7 @@ from .known import known
 class FusedSequential(nn.Sequential):
     """`nn.Sequential` that fuses the runs of children that it knows, and calls the others as they are."""
 
-    def forward(self, input):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN201 - any type, as in nn.Sequential
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
             if not dispatch.bypassed(input):
                 return dispatch.run_sequence(self, list(self._modules.items()), input, known(type(self)).kind == "unit")

@@ -1,6 +1,7 @@
 """Chains as `torch.library` operators, which is how `torch.compile` keeps our kernels.
 
 An operator takes its steps as text, so that a cached graph means the same in another process.
+The text holds our version too, so that no other release reuses the graph.
 """
 
 import ast
@@ -13,9 +14,10 @@ from torch import Tensor
 
 from ..kernels.backend import Backend, Precision
 from ..kernels.chip import chip_of
+from ..version import VERSION
 from .program import MOST_PROGRAMS, Program, Signature, Signer, cut, program_for
 from .shapes import Described, stock_format
-from .steps import Step, decode, encode, running_slots, slots
+from .steps import Average, Step, decode, encode, running_slots, slots
 
 
 class Request(NamedTuple):
@@ -27,7 +29,7 @@ class Request(NamedTuple):
 
 @functools.lru_cache(MOST_PROGRAMS)
 def parse(text: str) -> Request:
-    encoded, dtype, autocast, tf32, wanted = ast.literal_eval(text)
+    _, encoded, dtype, autocast, tf32, wanted = ast.literal_eval(text)
     steps = tuple(map(decode, encoded))
     precision = Precision(getattr(torch, dtype.removeprefix("torch.")), autocast, tf32)
     return Request(steps, precision, wanted, Signer(steps, [*slots(*steps), *running_slots(*steps)], wanted[1:]))
@@ -59,16 +61,17 @@ def _(x: Tensor, tensors: list[Tensor], text: str, draw: Tensor | None) -> list[
 
 
 @torch.library.custom_op("bbkernels::chain_backward", mutates_args=())
-def chain_backward(gradient: Tensor, x: Tensor, tensors: list[Tensor], rest: list[Tensor], text: str) -> list[Tensor]:
-    """The wanted gradients. `rest` is what else the op saved."""
+def chain_backward(gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tensor | None, rest: list[Tensor], text: str) -> list[Tensor]:
+    """The wanted gradients. `out` and `rest` are what `chain` returned."""
     (op,) = program_of(text, x, tensors).ops
+    count = len(op.output_layouts) - 1
     with op.backend.current():
-        results = op.backward([x, *tensors, *rest], gradient)
+        results = op.backward(op.to_save([x, *tensors, *rest[count:]], [out, *rest[:count]]), gradient)
     return [results[name] for name in op.input_names if name in results]
 
 
 @chain_backward.register_fake
-def _(gradient: Tensor, x: Tensor, tensors: list[Tensor], rest: list[Tensor], text: str) -> list[Tensor]:
+def _(gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tensor | None, rest: list[Tensor], text: str) -> list[Tensor]:
     (op,) = program_of(text, x, tensors, fake=True).ops
     gradients = [op.outline.values[0].layout.empty(x.device), *map(torch.empty_like, tensors)]
     return [tensor for tensor, wanted in zip(gradients, parse(text).wanted, strict=True) if wanted]
@@ -76,16 +79,18 @@ def _(gradient: Tensor, x: Tensor, tensors: list[Tensor], rest: list[Tensor], te
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, tensors, ctx.text, _ = inputs
-    (op,) = program_of(ctx.text, x, tensors, fake=True).ops
-    count = len(op.output_layouts)
-    ctx.save_for_backward(*op.to_save([x, *tensors, *output[count:]], output[:count]))
+    last = parse(ctx.text).steps[-1]
+    # As in stock, only a ReLU at the end keeps the output, so others may be changed in place.
+    rectified = isinstance(last, Average) and last.relu and not last.norm
+    ctx.save_for_backward(x, *tensors, output[0] if rectified else None, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     wanted, saved = parse(ctx.text).wanted, list(ctx.saved_tensors)
-    found = iter(chain_backward(gradients[0], saved[0], saved[1 : len(wanted)], saved[len(wanted) :], ctx.text))
+    out, *rest = saved[len(wanted) :]
+    found = iter(chain_backward(gradients[0], saved[0], saved[1 : len(wanted)], out, rest, ctx.text))
     x, *tensors = (next(found) if flag else None for flag in wanted)
     return x, tensors, None, None
 
@@ -108,7 +113,7 @@ def run_chain(steps: Sequence[Step], x: Tensor, tensors: list[Tensor], precision
     for piece in cut(steps) if trains else [list(steps)]:
         used = [tensors[slot] for slot in slots(*piece)]
         wanted = tuple([grad and tensor.requires_grad for tensor in [x, *used]])
-        text = repr((tuple([encode(step) for step in piece]), str(precision.dtype), precision.autocast, precision.tf32, wanted))
+        text = repr((VERSION, tuple([encode(step) for step in piece]), str(precision.dtype), precision.autocast, precision.tf32, wanted))
         drops = any([layer.dropout for step in piece for layer in getattr(step, "layers", ())])  # noqa: C419
         outputs = chain(x, used, text, torch.rand((), device=x.device) if drops else None)
         if running := [tensors[slot] for slot in running_slots(*piece)]:

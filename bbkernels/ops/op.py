@@ -67,8 +67,14 @@ class Op:
         return [(i, layout) for i, layout in enumerate(self.saved_layouts.values()) if len(layout.shape) == 4]
 
     def draw_masks(self) -> list[Tensor]:
-        masks = self.outline.masks.items()
-        return [layout.empty(self.backend.device).bernoulli_(1 - layer.dropout) for layer, layout in masks]
+        masks = []
+        for layer, layout in self.outline.masks.items():
+            mask = layout.empty(self.backend.device)
+            if layer.drops_channels:
+                masks.append(mask.copy_(mask.new_empty(*layout.shape[:2], 1, 1).bernoulli_(1 - layer.dropout)))
+            else:
+                masks.append(mask.bernoulli_(1 - layer.dropout))
+        return masks
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The output, the affines, and then what else the backward pass needs."""
@@ -79,7 +85,7 @@ class Op:
                 tensors[i] = conform(tensors[i], self.input_layouts[i])
         return self._forward(tensors)
 
-    def to_save(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[Tensor]:
+    def to_save(self, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> list[Tensor]:
         return [*inputs, *outputs[0 if self.saves_output else 1 :]]
 
     def backward(self, saved: Sequence[Tensor], gradient: Tensor) -> dict[Any, Tensor]:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -58,6 +60,7 @@ class Average(Unit):
 class Layer:
     convs: tuple[Conv, ...]  # a bottleneck has two
     dropout: float
+    drops_channels: bool  # whole ones, as Dropout2d does
     recompute: bool
 
 
@@ -101,7 +104,8 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     if type(value).__name__ in KINDS:
         return type(value).__name__, *[encode(getattr(value, name)) for name in type(value).__match_args__]
-    return value
+    # Under dynamic shapes Dynamo makes a module's floats symbolic.
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if isinstance(value, float) else value
 
 
 def decode(value: Any) -> Any:

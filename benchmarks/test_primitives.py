@@ -1,0 +1,122 @@
+"""Each primitive against its roofline, on layers of DenseNet-121 at batch 256 and VGG-16 at batch 128."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+import torch
+from torch import Tensor
+
+from bbkernels.cli.measure import Rounds, captured, milliseconds
+from bbkernels.kernels.backend import Backend, Precision
+from bbkernels.kernels.chip import chip_of
+from bbkernels.kernels.primitives import IDENTITY, Activation, Correction, Filter, GradientSink, Pool, Primitives, Sink
+from bbkernels.kernels.recording import Layout
+
+from . import store
+from .conftest import skip_if_recorded
+
+GPU, DTYPE = torch.device("cuda", 0), torch.bfloat16
+WIDE, BOTTLENECK, THIN, POOLED = ((256, channels, size, size) for channels, size in ((320, 28), (128, 28), (32, 28), (320, 14)))
+STEM, STEM_POOLED = (256, 64, 112, 112), (256, 64, 56, 56)
+NARROWING, GROWING = (128, 320, 1, 1), (32, 128, 3, 3)
+#: A name, the shapes of the operands, the product's FLOPs, and a function that returns what it writes.
+PRIMITIVES: dict[str, tuple[list[tuple[int, ...]], float, Callable[..., list[Tensor]]]] = {}
+
+
+def flops(out: tuple[int, ...], *weights: tuple[int, ...]) -> float:
+    return 2.0 * out[0] * out[2] * out[3] * sum(a * b * c * d for a, b, c, d in weights)
+
+
+def primitive(name: str, *shapes: tuple[int, ...], work: float = 0.0) -> Callable[[Any], None]:
+    return lambda function: PRIMITIVES.update({name: (list(shapes), work, function)})
+
+
+def norm(affine: Tensor) -> Activation:
+    return Activation(affine, True)
+
+
+@primitive("dense layer, inference", WIDE, (4, 320), NARROWING, (4, 128), GROWING, work=flops(WIDE, NARROWING, GROWING))
+def _(k: Primitives, x: Tensor, before: Tensor, first: Tensor, between: Tensor, second: Tensor) -> list[Tensor]:
+    k.conv_stack(x, norm(before), [(Filter(first), norm(between)), (Filter(second), IDENTITY)], None, Sink(out := k.image(THIN)))
+    return [out]
+
+
+def conv(k: Primitives, x: Tensor, before: Tensor, weight: Tensor) -> list[Tensor]:
+    k.conv(x, norm(before), Filter(weight), Sink(out := k.image(Filter(weight).output_shape(x.shape)), measure=True))
+    return [out]
+
+
+def conv_backward(k: Primitives, gradient: Tensor, x: Tensor, before: Tensor, weight: Tensor, *so_far: Tensor) -> list[Tensor]:
+    out, weight_gradient = so_far[0] if so_far else k.image(x.shape), k.image(weight.shape, torch.float32)
+    k.conv_backward(gradient, Filter(weight), GradientSink(x.shape, out, x, norm(before), bool(so_far), True), weight_gradient)
+    return [out, weight_gradient]
+
+
+primitive("1x1 with statistics", WIDE, (4, 320), NARROWING, work=flops(WIDE, NARROWING))(conv)
+primitive("3x3 with statistics", BOTTLENECK, (4, 128), GROWING, work=flops(THIN, GROWING))(conv)
+primitive("1x1 backward", BOTTLENECK, WIDE, (4, 320), NARROWING, WIDE, work=2 * flops(WIDE, NARROWING))(conv_backward)
+primitive("3x3 backward", THIN, BOTTLENECK, (4, 128), GROWING, work=2 * flops(THIN, GROWING))(conv_backward)
+
+
+@primitive("stem and pool", (256, 3, 224, 224), (64, 3, 7, 7), (4, 64), work=flops(STEM, (64, 3, 7, 7)))
+def _(k: Primitives, x: Tensor, weight: Tensor, after: Tensor) -> list[Tensor]:
+    k.conv_stack(x, IDENTITY, [(Filter(weight, None, 2), norm(after))], Pool(3, None), Sink(out := k.image(STEM_POOLED)))
+    return [out]
+
+
+@primitive("VGG's first stage", (128, 3, 224, 224), (64, 3, 3, 3), (64, 64, 3, 3), work=flops((128, 0, 224, 224), (64, 67, 3, 3)))
+def _(k: Primitives, x: Tensor, *weights: Tensor) -> list[Tensor]:
+    convs = [(Filter(weight), Activation(relu=True)) for weight in weights]
+    k.conv_stack(x, IDENTITY, convs, Pool(2, None), Sink(out := k.image((128, 64, 112, 112))))
+    return [out]
+
+
+@primitive("max pool with statistics", STEM, (4, 64))
+def _(k: Primitives, x: Tensor, before: Tensor) -> list[Tensor]:
+    out, winners = k.image(STEM_POOLED), k.image(STEM_POOLED, torch.uint8)
+    k.max_pool(x, norm(before), 3, Sink(out, measure=True), winners)
+    return [out, winners]
+
+
+@primitive("average", WIDE, (4, 320))
+def _(k: Primitives, x: Tensor, before: Tensor) -> list[Tensor]:
+    k.average(x, norm(before), 2, Sink(out := k.image(POOLED)))
+    return [out]
+
+
+@primitive("average backward", POOLED, WIDE, (4, 320))
+def _(k: Primitives, gradient: Tensor, x: Tensor, before: Tensor) -> list[Tensor]:
+    k.average_backward(gradient, 2, GradientSink(WIDE, out := k.image(WIDE), x, norm(before), sums=True))
+    return [out]
+
+
+@primitive("correction", STEM, STEM, (64, 2))
+def _(k: Primitives, gradient: Tensor, x: Tensor, terms: Tensor) -> list[Tensor]:
+    k.settle(gradient, Correction(x, terms, 0), None, out := k.image(STEM))
+    return [out]
+
+
+@functools.cache
+def ceilings() -> tuple[float, float]:
+    """Bytes and FLOPs in a millisecond, measured on a large copy and a large product."""
+    source, square = torch.randn(2**29, device=GPU, dtype=DTYPE), torch.randn(8192, 8192, device=GPU, dtype=DTYPE)
+    return 2 * source.nbytes / milliseconds(source.clone, 0.3), 2 * 8192**3 / milliseconds(lambda: square @ square, 1.0)
+
+
+def operand(shape: tuple[int, ...]) -> Tensor:
+    values = torch.randn(shape, device=GPU)
+    return values.to(DTYPE, memory_format=torch.channels_last) if len(shape) == 4 else values
+
+
+@pytest.mark.parametrize("name", PRIMITIVES)
+def test_primitive(name: str, rounds: Rounds) -> None:
+    skip_if_recorded("primitives", name, "bbkernels")
+    shapes, work, function = PRIMITIVES[name]
+    inputs = [operand(shape) for shape in shapes]
+    backend = Backend(GPU, Precision(DTYPE), chip_of(GPU))
+    plan = backend.prepare(lambda k, tensors: dict(enumerate(function(k, *tensors))), [Layout.of(x) for x in inputs])
+    moved = sum(tensor.nbytes for tensor in [*inputs, *plan(inputs)])
+    figures = {"milliseconds": milliseconds(captured(lambda: plan(inputs)), 0.2, rounds)}
+    store.save("primitives", name, "bbkernels", figures | {"floor": max(moved / ceilings()[0], work / ceilings()[1])})

@@ -1,0 +1,74 @@
+"""Compiles what the rules choose for a chip, without that chip: `python compile_for.py 89 [--all]`."""
+
+import sys
+
+import torch
+
+import bbkernels
+from bbkernels.kernels.backend import Backend, Precision
+from bbkernels.kernels.chip import Chip
+from bbkernels.kernels.compiler import compile_all
+from bbkernels.kernels.recording import Launch
+from bbkernels.models.densenet import HEAD
+from bbkernels.nn.chain import Chain
+from bbkernels.nn.reader import Reader
+from bbkernels.nn.runs import find_runs
+from bbkernels.ops.program import Program
+from bbkernels.ops.shapes import Described
+
+CHIPS = {
+    80: Chip(80, 108, 166912),
+    89: Chip(89, 128, 101376),
+    90: Chip(90, 132, 232448),
+    100: Chip(100, 148, 232448),
+    120: Chip(120, 170, 101376),
+}
+BF16, FP16 = Precision(torch.bfloat16, autocast=True), Precision(torch.float16, autocast=True)
+TF32, FP32 = Precision(torch.float32, tf32=True), Precision(torch.float32)
+
+
+def launches(model, shape, precision, training, chip):
+    children = [*model.features.named_children(), *(HEAD if isinstance(model, bbkernels.DenseNet) else [])]
+    model.train(training)
+    chain, x = Chain(find_runs(children, False, Reader()), Reader()), torch.empty(shape, device="meta", requires_grad=True)
+    backend = Backend(x.device, precision, chip)
+    program = Program(chain.signer.sign(chain.tensors()), Described.of(x), backend, grad=training)
+    recordings = [backend.record(op.forward_schedule, op.input_layouts) for op in program.ops]
+    if training:
+        recordings += [backend.record(op.backward_schedule, list(op.saved_layouts.values())) for op in program.ops]
+    if program.tracked:
+        inputs = [op.output_layouts["affines"] for op in program.ops]
+        inputs += [Described.of(chain.tensors()[slot]).layout for slot in program._running_slots]
+        recordings.append(backend.record(lambda k, tensors: program.update_schedule(program.tracked, k, tensors), inputs))
+    return [work for recording in recordings for work in recording.work if isinstance(work, Launch)]
+
+
+def cases(everything):
+    with torch.device("meta"):
+        densenet = bbkernels.DenseNet121()
+        narrow = bbkernels.DenseNet(12, (16, 16, 16), 24, drop_rate=0.2, stem="cifar")
+        others = [bbkernels.DenseNet161(), bbkernels.DenseNet(32, (4, 4), bottleneck=False), bbkernels.VGG16(), bbkernels.VGG11_BN()]
+    yield densenet, (256, 3, 224, 224), BF16
+    if everything:
+        yield densenet, (4096, 3, 224, 224), FP16  # 64-bit offsets
+        yield densenet, (256, 3, 224, 224), FP32
+        for precision in (BF16, TF32):
+            yield narrow, (64, 3, 32, 32), precision
+            yield from ((model, (batch, 3, 224, 224), precision) for model in (densenet, *others) for batch in (1, 128))
+
+
+def main(capability, everything):
+    chip, work = CHIPS[capability], []
+    for model, shape, precision in cases(everything):
+        work += [launch for training in (False, True) for launch in launches(model, shape, precision, training, chip)]
+    kernels = dict(zip(compile_all(work, capability), work, strict=True))
+    too_large = [(launch.name, launch.constants, kernel.metadata.shared) for kernel, launch in kernels.items() if kernel.metadata.shared > chip.shared_memory]
+    assert not too_large, too_large
+    for kernel, launch in kernels.items():
+        if launch.constants.get("MATH") == "bf16" and launch.name.endswith(("conv", "conv_backward", "weight_gradient")):
+            assert "mma" in kernel.asm["ptx"], f"{launch.name} does not use the tensor cores"
+    print(f"{len(kernels)} kernels compile for sm_{capability}")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), "--all" in sys.argv)

@@ -1,0 +1,41 @@
+"""Every kernel, with the tiles that its rules choose, compiles for each chip and fits its shared memory."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from compile_for import BF16, CHIPS, launches
+
+import bbkernels
+
+
+def compile_for(*arguments):
+    # In another process, since this one may have made the kernels for the interpreter.
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
+    assert "kernels compile" in done.stdout, done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("capability", [89, 90])
+def test_densenet_121(capability):
+    compile_for(capability)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", CHIPS)
+def test_every_family_precision_and_size(capability):
+    compile_for(capability, "--all")
+
+
+@pytest.mark.parametrize("growth", [12, 48])
+def test_a_blocks_buffer_is_read_16_bytes_at_a_time_at_any_growth(growth):
+    with torch.device("meta"):
+        model = bbkernels.DenseNet(growth, (5, 5, 5), 2 * growth, stem="cifar")
+    work = launches(model, (64, 3, 32, 32), BF16, True, CHIPS[90])
+    forward = [launch.arguments[1].rows for launch in work if launch.name == "conv" and launch.arguments[2].affine]
+    backward = [launch.arguments[3].rows for launch in work if launch.name == "conv_backward" and launch.arguments[3].ACCUMULATE]
+    assert len(forward) >= 15 and len(backward) >= 15
+    assert all(rows.data.alignment == 16 and rows.pitch % 8 == rows.channels % 8 == 0 for rows in forward + backward)

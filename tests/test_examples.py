@@ -1,0 +1,60 @@
+"""Short versions of the examples."""
+
+import os
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import DEVICE, randn, small_densenet
+
+import bbkernels
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
+
+
+def example(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+@pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs dataset-fashion-mnist, or its folder in FASHION_MNIST")
+def test_the_loss_falls_as_it_does_in_plain_pytorch(tmp_path):
+    script = example("train_fashion_mnist")
+    images, labels = script["load"](FASHION_MNIST, "t10k", DEVICE)
+    images = torch.nn.functional.avg_pool2d(images, 2)
+    model = bbkernels.DenseNet(8, (2, 2), 8, num_classes=10, stem="cifar", in_channels=1).to(DEVICE)
+    assert bbkernels.explain(model, images[:2]).fused
+    runs = script["compare"](model, (images[:512], labels[:512]), (images[-64:], labels[-64:]), 2, 32)
+    ours, theirs = (torch.tensor(run["losses"]) for run in runs.values())
+    assert ours[-8:].mean() < 0.8 * ours[:4].mean()
+    assert (ours - theirs).abs().mean() < 0.03
+    script["plot"](runs, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").stat().st_size > 0
+
+
+def test_perceptual_loss():
+    widths = [layer for stage in ([8] * 2, [8] * 2, [8] * 3, [8] * 3, [8] * 3) for layer in (*stage, "M")]
+    losses = example("perceptual_loss")["recover"](bbkernels.make_layers(widths).to(DEVICE), randn(1, 3, 16, 16), 5)
+    assert losses[-1] < losses[0]
+
+
+def test_fine_tuning_leaves_the_norms_alone():
+    script = example("fine_tune")
+    model = script["adapt"](small_densenet(), 3)
+    norm, stem = model.features.norm5.running_mean.clone(), model.features.conv0.weight.clone()
+    script["fine_tune"](model, 2, 24, DEVICE.type)
+    assert torch.equal(model.features.norm5.running_mean, norm)
+    assert not torch.equal(model.features.conv0.weight, stem)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--fsdp"]])
+def test_torchrun(flags):
+    processes = str(torch.cuda.device_count() or 2)
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", processes]
+    printed = subprocess.check_output([*command, EXAMPLES / "distributed.py", *flags], env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    losses = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("step")]
+    assert losses[-1] < losses[0]

@@ -1,0 +1,133 @@
+"""torch.compile keeps our kernels. Exporters and tracers get plain operators."""
+
+import copy
+import io
+
+import pytest
+import torch
+from helpers import assert_close, assert_like_stock, randn, results, small_densenet, small_vgg, stock
+from torchvision.models.feature_extraction import create_feature_extractor
+
+import bbkernels
+from bbkernels.ops import library
+
+pytestmark = pytest.mark.usefixtures("no_tf32")
+every_model = pytest.mark.parametrize("build", [small_densenet, lambda: small_vgg()[:-1], lambda: small_vgg(batch_norm=True)])
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler(poisoned_memory):
+    poisoned_memory.undo()
+    torch.compiler.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield
+
+
+@pytest.fixture
+def x():
+    return randn(2, 3, 20, 24)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of each real call of an operator."""
+    seen, program_of = [], library.program_of
+
+    def spy(text, x, tensors, fake=False):
+        seen.extend([] if fake else [(x, tensors, text)])
+        return program_of(text, x, tensors, fake)
+
+    monkeypatch.setattr(library, "program_of", spy)
+    return seen
+
+
+def assert_compiles(model, x, calls, **options):
+    twin, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, **options)
+    for training in (True, False):
+        calls.clear()
+        model.train(training), twin.train(training)
+        ours, theirs = results(compiled, x), stock(results, twin, x)
+        assert_close((ours, list(model.buffers())), (theirs, list(twin.buffers())))
+        assert ours[0].stride() == theirs[0].stride()
+        assert calls
+    return compiled, twin
+
+
+@every_model
+def test_compile_keeps_our_kernels(build, x, calls):
+    assert_compiles(build(), x, calls, backend="aot_eager")
+
+
+def test_inductor_too(x, calls):
+    compiled, twin = assert_compiles(small_densenet(), x, calls)
+    with torch.no_grad():
+        assert_close(compiled(x), stock(twin, x))
+
+
+def test_compiled_with_dynamic_sizes(x, calls):
+    compiled, twin = assert_compiles(small_densenet(), x, calls, backend="aot_eager", dynamic=True)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        other = randn(4, 3, 36, 28)
+        assert_close(results(compiled, other), stock(results, twin, other))
+
+
+def test_compiled_dropout_differs_between_calls_and_autocast_holds(x):
+    features = small_densenet(drop_rate=0.5).features
+    twice = torch.compile(lambda x: (features(x), features(x)), fullgraph=True, backend="aot_eager")
+    with torch.autocast(x.device.type, torch.float16):
+        first, second = twice(x)
+    assert first.dtype == torch.float16
+    assert not torch.equal(first, second)
+
+
+def test_compile_obeys_a_changed_child(x):
+    model = small_densenet().eval()
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with bbkernels.fusion("auto"):
+        compiled(x)
+        model.features.transition1.relu = torch.nn.GELU()
+        model.features.pool0.ceil_mode = True
+        assert_close(compiled(x), stock(model, x))
+
+
+def test_opcheck(x, calls):
+    model = small_densenet(block_config=(1,))
+    torch.compile(model, fullgraph=True, backend="eager")(x.requires_grad_())
+    (x, tensors, text), (_, with_running, _) = calls
+    torch.library.opcheck(library.chain, (x, tensors, text, None))
+    x, tensors = x.detach(), [tensor.detach() for tensor in tensors]
+    out, *rest = library.chain(x, tensors, text, None)
+    torch.library.opcheck(library.chain_backward, (torch.randn_like(out), x, tensors, None, rest, text))
+    torch.library.opcheck(library.update_running, (rest[0], with_running[len(tensors) :], x, tensors, text))
+
+
+def reloaded(script):
+    file = io.BytesIO()
+    torch.jit.save(script, file)
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+EXPORTERS = {
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+    "strict export": lambda model, x: torch.export.export(model, (x,), strict=True).module(),
+    "script": lambda model, _: reloaded(torch.jit.script(model)),
+    "trace": lambda model, x: reloaded(torch.jit.trace(model, x)),
+    "fx": lambda model, _: torch.fx.symbolic_trace(model),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("exporter", EXPORTERS)
+@pytest.mark.parametrize("build", [small_densenet, lambda: bbkernels.VGG(bbkernels.make_layers([512, "M"]), 3, False)])
+def test_exporters_give_plain_operators(exporter, build, x):
+    model = build().to(x.device).eval()
+    before = model(x)
+    exported = EXPORTERS[exporter](model, x)
+    assert "bbkernels::" not in str(exported.graph) and "ops.bbkernels" not in str(exported.graph)
+    assert_close(exported(x), before)
+
+
+def test_create_feature_extractor(x):
+    model, name = small_densenet().eval(), "features.denseblock1"
+    assert_like_stock(model, x, lambda model, x: create_feature_extractor(model, [name])(x)[name])
+    assert_close(create_feature_extractor(model, [name])(x)[name], model.features[:5](x))
