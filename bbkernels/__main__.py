@@ -25,7 +25,9 @@ def parser() -> argparse.ArgumentParser:
     verify.add_argument("photos", nargs="*", type=Path, help="image files (default: scikit-image's cat)")
     verify.add_argument("--weights", help="a Hugging Face id, a file, or 'none' for seeded ones (default: ImageNet's)")
     bench = commands.add_parser("bench", help="race eager and compiled PyTorch")
-    bench.add_argument("--task", choices=TASKS, action="append", help="may be repeated (default: inference and training)")
+    bench.add_argument(
+        "--task", choices=TASKS, action="append", help="may be repeated (default: inference and training)"
+    )
     bench.add_argument("--batch", type=positive, default=64)
     bench.add_argument("--size", type=positive, default=224, help="the image's height and width")
     bench.add_argument("--dtype", choices=DTYPES, default="bf16")

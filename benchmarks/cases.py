@@ -51,5 +51,7 @@ def wide() -> list[Case]:
         for task, most in MOST_PIXELS.items():
             shapes = [(batch, *size) for batch in BATCHES for size in SIZES if batch * size[0] * size[1] <= most]
             shape = draw.choice([shape for shape in shapes if shape != (1, 32, 32) or task != "training"])
-            cases.append(Case(model, task, *shape, draw.choice(list(DTYPES)), draw.random() < 0.5, cudnn_benchmark=False))
+            cases.append(
+                Case(model, task, *shape, draw.choice(list(DTYPES)), draw.random() < 0.5, cudnn_benchmark=False)
+            )
     return cases

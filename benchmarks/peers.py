@@ -28,7 +28,9 @@ def time_peer(case: Case, compiled: Any, turn: Any) -> None:
             print(f"compiled {case} in {first:.0f} s", flush=True)
             compiled.release()
             with turn:
-                store.save("models", str(case), PEER, dataclasses.asdict(Measurement(milliseconds(step, 1.0), peak, first)))
+                store.save(
+                    "models", str(case), PEER, dataclasses.asdict(Measurement(milliseconds(step, 1.0), peak, first))
+                )
     finally:
         compiled.release()
 
@@ -36,7 +38,9 @@ def time_peer(case: Case, compiled: Any, turn: Any) -> None:
 def time_peers(batch: list[Case]) -> None:
     context = multiprocessing.get_context("spawn")
     turn, signals = context.Lock(), [context.Semaphore(0) for _ in batch]
-    workers = [context.Process(target=time_peer, args=(case, done, turn)) for case, done in zip(batch, signals, strict=True)]
+    workers = [
+        context.Process(target=time_peer, args=(case, done, turn)) for case, done in zip(batch, signals, strict=True)
+    ]
     with turn:  # nothing is timed while anything compiles
         for worker in workers:
             worker.start()
@@ -47,6 +51,9 @@ def time_peers(batch: list[Case]) -> None:
 
 
 if __name__ == "__main__":
-    missing, together = [case for case in cases.RACED if not store.has("models", str(case), PEER)], int((sys.argv[1:] or [4])[0])
+    missing, together = (
+        [case for case in cases.RACED if not store.has("models", str(case), PEER)],
+        int((sys.argv[1:] or [4])[0]),
+    )
     for start in range(0, len(missing), together):
         time_peers(missing[start : start + together])

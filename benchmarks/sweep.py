@@ -20,7 +20,7 @@ import torch
 
 from bbkernels.cli.measure import DTYPES, MODELS, TASKS, Case, Workload
 from bbkernels.kernels import hopper, tiles
-from bbkernels.kernels.fused import Fused
+from bbkernels.kernels.recorder import Recorder
 from bbkernels.kernels.tiles import Problem, Tiles
 
 from .timeline import describe, timeline
@@ -28,12 +28,13 @@ from .timeline import describe, timeline
 # pixels, channels, depth, warps, stages, waves, prefetch. Depth is for 16-bit types; fp32 gets half.
 CANDIDATES: dict[str, list[tuple[Any, ...]]] = {
     "conv": [
-        (128, 128, 64, 4, 3), (64, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 128, 32, 4, 4), (64, 128, 64, 4, 4),
-        (256, 128, 64, 8, 3), (128, 128, 64, 4, 4), (128, 64, 64, 4, 3), (64, 128, 32, 4, 2), (256, 128, 32, 4, 2),
+        (128, 128, 64, 4, 3), (64, 128, 64, 4, 3), (128, 128, 64, 8, 3), (128, 128, 32, 4, 4),
+        (64, 128, 64, 4, 4), (256, 128, 64, 8, 3), (128, 128, 64, 4, 4), (128, 64, 64, 4, 3),
+        (64, 128, 32, 4, 2), (256, 128, 32, 4, 2),
     ],
     "thin_conv": [
-        (128, 64, 64, 8, 3), (128, 64, 64, 4, 2), (64, 64, 128, 4, 2), (128, 64, 128, 8, 2), (64, 64, 64, 4, 3),
-        (128, 64, 64, 8, 3, 1, True), (128, 64, 64, 4, 2, 1, True), (64, 64, 128, 4, 2, 1, True),
+        (128, 64, 64, 8, 3), (128, 64, 64, 4, 2), (64, 64, 128, 4, 2), (128, 64, 128, 8, 2),
+        (64, 64, 64, 4, 3), (128, 64, 64, 8, 3, 1, True), (128, 64, 64, 4, 2, 1, True), (64, 64, 128, 4, 2, 1, True),
         (64, 64, 64, 4, 3, 1, True), (128, 64, 32, 4, 4, 1, True),
     ],
     "conv_backward": [
@@ -42,23 +43,33 @@ CANDIDATES: dict[str, list[tuple[Any, ...]]] = {
         (32, 64, 0, 4, 2, 2), (),
     ],
     "weight_gradient": [
-        (64, 128, 128, 4, 3, 2), (32, 128, 256, 4, 3, 2), (32, 64, 256, 4, 3, 3), (64, 64, 256, 4, 2, 2), (64, 128, 256, 8, 3, 1),
-        (32, 64, 128, 4, 4, 4), (64, 64, 64, 4, 4, 4), (128, 64, 128, 4, 3, 2), (32, 64, 256, 4, 4, 2), (64, 64, 128, 4, 3, 3),
+        (64, 128, 128, 4, 3, 2), (32, 128, 256, 4, 3, 2), (32, 64, 256, 4, 3, 3), (64, 64, 256, 4, 2, 2),
+        (64, 128, 256, 8, 3, 1), (32, 64, 128, 4, 4, 4), (64, 64, 64, 4, 4, 4), (128, 64, 128, 4, 3, 2),
+        (32, 64, 256, 4, 4, 2), (64, 64, 128, 4, 3, 3),
     ],
     "pointwise": [
-        (16, 64, 0, 4), (32, 64, 0, 4), (64, 64, 0, 4), (64, 64, 0, 8), (128, 64, 0, 8), (8, 128, 0, 4), (16, 128, 0, 4),
-        (32, 128, 0, 4), (32, 64, 0, 2), (16, 256, 0, 4),
+        (16, 64, 0, 4), (32, 64, 0, 4), (64, 64, 0, 4), (64, 64, 0, 8),
+        (128, 64, 0, 8), (8, 128, 0, 4), (16, 128, 0, 4), (32, 128, 0, 4),
+        (32, 64, 0, 2), (16, 256, 0, 4),
     ],
     "unpool": [
-        (16, 64, 0, 4, 1, 4), (16, 64, 0, 4, 1, 8), (32, 64, 0, 4, 1, 4), (32, 64, 0, 4, 1, 3), (64, 64, 0, 8, 1, 2),
-        (16, 128, 0, 4, 1, 4), (8, 128, 0, 4, 1, 5), (32, 128, 0, 4, 1, 2), (16, 64, 0, 4, 1, 20), (32, 64, 0, 4, 1, 12),
+        (16, 64, 0, 4, 1, 4), (16, 64, 0, 4, 1, 8), (32, 64, 0, 4, 1, 4), (32, 64, 0, 4, 1, 3),
+        (64, 64, 0, 8, 1, 2), (16, 128, 0, 4, 1, 4), (8, 128, 0, 4, 1, 5), (32, 128, 0, 4, 1, 2),
+        (16, 64, 0, 4, 1, 20), (32, 64, 0, 4, 1, 12),
     ],
-    "merge": [(256, 4, 0, 4), (512, 2, 0, 4), (1024, 1, 0, 4), (2048, 2, 0, 8), (2048, 1, 0, 8), (1024, 4, 0, 8), (2048, 1, 0, 4), (1024, 1, 0, 2)],
+    "merge": [
+        (256, 4, 0, 4), (512, 2, 0, 4), (1024, 1, 0, 4), (2048, 2, 0, 8),
+        (2048, 1, 0, 8), (1024, 4, 0, 8), (2048, 1, 0, 4), (1024, 1, 0, 2),
+    ],
     "unpack": [
-        (16, 64, 0, 4), (32, 32, 0, 4), (8, 64, 0, 4), (16, 128, 0, 8), (64, 32, 0, 8), (4, 128, 0, 4), (8, 128, 0, 4), (8, 256, 0, 8),
+        (16, 64, 0, 4), (32, 32, 0, 4), (8, 64, 0, 4), (16, 128, 0, 8),
+        (64, 32, 0, 8), (4, 128, 0, 4), (8, 128, 0, 4), (8, 256, 0, 8),
         (32, 64, 0, 4), (4, 256, 0, 4),
     ],
-    "pack": [(32, 32, 0, 4, 1, 8), (64, 32, 0, 4, 1, 2), (32, 64, 0, 8, 1, 4), (128, 32, 0, 8, 1, 4), (64, 64, 0, 8, 1, 2), (16, 128, 0, 4, 1, 4)],
+    "pack": [
+        (32, 32, 0, 4, 1, 8), (64, 32, 0, 4, 1, 2), (32, 64, 0, 8, 1, 4), (128, 32, 0, 8, 1, 4),
+        (64, 64, 0, 8, 1, 2), (16, 128, 0, 4, 1, 4),
+    ],
 }  # fmt: skip
 ROUNDS = max(map(len, CANDIDATES.values()))
 CURRENT = -1
@@ -76,7 +87,11 @@ def fitted(rule: str, values: tuple[Any, ...], arguments: tuple[Any, ...], curre
         return candidate
     if rule == "conv_backward":
         return candidate
-    wide, deep = (problem.outputs, problem.inputs) if rule != "weight_gradient" else (problem.inputs, problem.taps * problem.outputs)
+    wide, deep = (
+        (problem.outputs, problem.inputs)
+        if rule != "weight_gradient"
+        else (problem.inputs, problem.taps * problem.outputs)
+    )
     return dataclasses.replace(
         candidate,
         channels=current.channels if rule == "thin_conv" else tiles.power_of_two(wide, candidate.channels),
@@ -88,21 +103,23 @@ def fitted(rule: str, values: tuple[Any, ...], arguments: tuple[Any, ...], curre
 def trying(round: int, triton_only: bool) -> Iterator[dict[int, Tiles]]:
     """Yields the tiles of each launch, by its id."""
     used: dict[int, Tiles] = {}
-    launch = Fused._launch
+    launch = Recorder._launch
 
-    def spy(self: Fused, kernel: Any, grid: Any, shape: Tiles, *values: Any, **constants: Any) -> None:
+    def spy(self: Recorder, kernel: Any, grid: Any, shape: Tiles, *values: Any, **constants: Any) -> None:
         launch(self, kernel, grid, shape, *values, **constants)
         used[id(self.recording.work[-1])] = shape
 
     def replacement(name: str, rule: Any) -> Any:
         def choose(*arguments: Any) -> Tiles | None:
             current, options = rule(*arguments), CANDIDATES[name]
-            return fitted(name, options[round], arguments, current) if current and 0 <= round < len(options) else current
+            return (
+                fitted(name, options[round], arguments, current) if current and 0 <= round < len(options) else current
+            )
 
         return choose
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(Fused, "_launch", spy))
+        stack.enter_context(mock.patch.object(Recorder, "_launch", spy))
         for name in CANDIDATES:
             stack.enter_context(mock.patch.object(tiles, name, replacement(name, getattr(tiles, name))))
         if triton_only:

@@ -18,7 +18,9 @@ from . import store
 from .conftest import skip_if_recorded
 
 GPU, DTYPE = torch.device("cuda", 0), torch.bfloat16
-WIDE, BOTTLENECK, THIN, POOLED = ((256, channels, size, size) for channels, size in ((320, 28), (128, 28), (32, 28), (320, 14)))
+WIDE, BOTTLENECK, THIN, POOLED = (
+    (256, channels, size, size) for channels, size in ((320, 28), (128, 28), (32, 28), (320, 14))
+)
 STEM, STEM_POOLED = (256, 64, 112, 112), (256, 64, 56, 56)
 NARROWING, GROWING = (128, 320, 1, 1), (32, 128, 3, 3)
 #: A name, the shapes of the operands, the product's FLOPs, and a function that returns what it writes.
@@ -39,7 +41,9 @@ def norm(affine: Tensor) -> Activation:
 
 @primitive("dense layer, inference", WIDE, (4, 320), NARROWING, (4, 128), GROWING, work=flops(WIDE, NARROWING, GROWING))
 def _(k: Primitives, x: Tensor, before: Tensor, first: Tensor, between: Tensor, second: Tensor) -> list[Tensor]:
-    k.conv_stack(x, norm(before), [(Filter(first), norm(between)), (Filter(second), IDENTITY)], None, Sink(out := k.image(THIN)))
+    k.conv_stack(
+        x, norm(before), [(Filter(first), norm(between)), (Filter(second), IDENTITY)], None, Sink(out := k.image(THIN))
+    )
     return [out]
 
 
@@ -48,9 +52,13 @@ def conv(k: Primitives, x: Tensor, before: Tensor, weight: Tensor) -> list[Tenso
     return [out]
 
 
-def conv_backward(k: Primitives, gradient: Tensor, x: Tensor, before: Tensor, weight: Tensor, *so_far: Tensor) -> list[Tensor]:
+def conv_backward(
+    k: Primitives, gradient: Tensor, x: Tensor, before: Tensor, weight: Tensor, *so_far: Tensor
+) -> list[Tensor]:
     out, weight_gradient = so_far[0] if so_far else k.image(x.shape), k.image(weight.shape, torch.float32)
-    k.conv_backward(gradient, Filter(weight), GradientSink(x.shape, out, x, norm(before), bool(so_far), True), weight_gradient)
+    k.conv_backward(
+        gradient, Filter(weight), GradientSink(x.shape, out, x, norm(before), bool(so_far), True), weight_gradient
+    )
     return [out, weight_gradient]
 
 
@@ -62,11 +70,19 @@ primitive("3x3 backward", THIN, BOTTLENECK, (4, 128), GROWING, work=2 * flops(TH
 
 @primitive("stem and pool", (256, 3, 224, 224), (64, 3, 7, 7), (4, 64), work=flops(STEM, (64, 3, 7, 7)))
 def _(k: Primitives, x: Tensor, weight: Tensor, after: Tensor) -> list[Tensor]:
-    k.conv_stack(x, IDENTITY, [(Filter(weight, None, 2), norm(after))], Pool(3, None), Sink(out := k.image(STEM_POOLED)))
+    k.conv_stack(
+        x, IDENTITY, [(Filter(weight, None, 2), norm(after))], Pool(3, None), Sink(out := k.image(STEM_POOLED))
+    )
     return [out]
 
 
-@primitive("VGG's first stage", (128, 3, 224, 224), (64, 3, 3, 3), (64, 64, 3, 3), work=flops((128, 0, 224, 224), (64, 67, 3, 3)))
+@primitive(
+    "VGG's first stage",
+    (128, 3, 224, 224),
+    (64, 3, 3, 3),
+    (64, 64, 3, 3),
+    work=flops((128, 0, 224, 224), (64, 67, 3, 3)),
+)
 def _(k: Primitives, x: Tensor, *weights: Tensor) -> list[Tensor]:
     convs = [(Filter(weight), Activation(relu=True)) for weight in weights]
     k.conv_stack(x, IDENTITY, convs, Pool(2, None), Sink(out := k.image((128, 64, 112, 112))))

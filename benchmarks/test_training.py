@@ -22,5 +22,13 @@ def test_fashion_mnist(name: str, model: str, tmp_path: Path) -> None:
     subprocess.run([sys.executable, EXAMPLE, "--model", model, "--out", tmp_path / "run.png", *data], check=True)
     for contender, run in json.loads((tmp_path / "run.json").read_text()).items():
         losses = run["losses"]
-        run["losses"] = [sum(losses[end - STEPS_PER_POINT : end]) / STEPS_PER_POINT for end in range(STEPS_PER_POINT, len(losses) + 1, STEPS_PER_POINT)]
-        store.save("training", name, contender, {key: [round(x, 3) for x in value] if isinstance(value, list) else value for key, value in run.items()})
+        run["losses"] = [
+            sum(losses[end - STEPS_PER_POINT : end]) / STEPS_PER_POINT
+            for end in range(STEPS_PER_POINT, len(losses) + 1, STEPS_PER_POINT)
+        ]
+        store.save(
+            "training",
+            name,
+            contender,
+            {key: [round(x, 3) for x in value] if isinstance(value, list) else value for key, value in run.items()},
+        )

@@ -1,9 +1,10 @@
 """Where a workload's time goes, launch by launch.
 
-    python -m benchmarks.timeline densenet121 training 256
+python -m benchmarks.timeline densenet121 training 256
 """
 
 import contextlib
+import itertools
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -51,7 +52,7 @@ def timeline(workload: Workload) -> list[tuple[Launch | str, float]]:
     events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.end)
     times: list[tuple[Launch | str, float]] = []
-    for before, event in zip(events, events[1:], strict=False):
+    for before, event in itertools.pairwise(events):
         ours = launches and (event.name == launches[0].name or "bbkernels::" in event.name)
         times.append((launches.pop(0) if ours else event.name, (event.time_range.end - before.time_range.end) / 1e3))
     return times
@@ -75,7 +76,11 @@ def summary(workload: Workload, least: float = 0.003) -> str:
     for launch, milliseconds in timeline(workload):
         groups[describe(launch)].append(milliseconds)
     total = sum(map(sum, groups.values()))
-    rows = [f"{sum(times):8.3f} ms {len(times):4} x {name}" for name, times in sorted(groups.items()) if sum(times) > least * total]
+    rows = [
+        f"{sum(times):8.3f} ms {len(times):4} x {name}"
+        for name, times in sorted(groups.items())
+        if sum(times) > least * total
+    ]
     return "\n".join([f"{total:8.3f} ms        {workload.case}", *rows])
 
 

@@ -20,12 +20,14 @@ struct Arguments {
 
 constexpr int kPixels = 128, kThreads = 288, kTileBytes = 128 * 128, kHalfBytes = 64 * 128;
 using Input = Ring<5, 2 * kTileBytes + 1024>;
-constexpr int kStaging = Input::kBytes, kBarriers = kStaging + 4 * kHalfBytes, kBytes = kBarriers + Input::kBarrierBytes;
+constexpr int kStaging = Input::kBytes, kBarriers = kStaging + 4 * kHalfBytes,
+              kBytes = kBarriers + Input::kBarrierBytes;
 
 template <class T>
-__global__ __launch_bounds__(kThreads, 1) void bottleneck(const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap before,
-                                                          const __grid_constant__ CUtensorMap weight, const __grid_constant__ CUtensorMap out,
-                                                          const Arguments p) {
+__global__ __launch_bounds__(kThreads, 1) void bottleneck(const __grid_constant__ CUtensorMap x,
+                                                          const __grid_constant__ CUtensorMap before,
+                                                          const __grid_constant__ CUtensorMap weight,
+                                                          const __grid_constant__ CUtensorMap out, const Arguments p) {
   const uint32_t base = shared_base();
   Input input{base, base + kBarriers};
   const int warp = warp_index(), lane = threadIdx.x % 32;
@@ -58,9 +60,11 @@ __global__ __launch_bounds__(kThreads, 1) void bottleneck(const __grid_constant_
     narrow<T, kPixels>(total, input, chunks, warp);
     if (leads) await_store_reads();
     sync_threads(1 + group, 128);
-    UNROLL for (int k = 0; k < 8; ++k) {
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
       uint32_t block[4];
-      UNROLL for (int r = 0; r < 4; ++r) block[r] = pack<T>(total[8 * k + 2 * r], total[8 * k + 2 * r + 1]);
+#pragma unroll
+      for (int r = 0; r < 4; ++r) block[r] = pack<T>(total[8 * k + 2 * r], total[8 * k + 2 * r + 1]);
       store_matrices(staging + k / 4 * kHalfBytes + swizzled(warp % 4 * 16 + lane % 16, k % 4 * 2 + lane / 16), block);
     }
     publish_shared();
@@ -69,9 +73,11 @@ __global__ __launch_bounds__(kThreads, 1) void bottleneck(const __grid_constant_
     if (leads && first < pixels) tma_store(out, staging, 0, first), tma_store(out, staging + kHalfBytes, 64, first);
     if (!p.partials) continue;
     // Read back by columns, a thread needs the running statistics of only two channels.
-    UNROLL for (int i = 0; i < 32; ++i) {
+#pragma unroll
+    for (int i = 0; i < 32; ++i) {
       const int row = warp % 4 / 2 * 32 + i;
-      const float2 value = unpack<T>(shared<uint32_t>(staging + warp % 2 * kHalfBytes + swizzled(row, lane / 4) + lane % 4 * 4));
+      const float2 value =
+          unpack<T>(shared<uint32_t>(staging + warp % 2 * kHalfBytes + swizzled(row, lane / 4) + lane % 4 * 4));
       moments.add({value.x, value.y}, first + row < pixels);
     }
   }
@@ -79,10 +85,12 @@ __global__ __launch_bounds__(kThreads, 1) void bottleneck(const __grid_constant_
   if (leads) await_stores();
 }
 
-template <class T> struct Launcher {
+template <class T>
+struct Launcher {
   static void run(const Arguments& p, cudaStream_t stream) {
-    launch<bottleneck<T>>(p.blocks, kThreads, kBytes, stream, matrix_map(p.x, p.pixels, p.channels, p.x_pitch, kPixels), affine_map(p.before, p.channels),
-                          matrix_map(p.weight, 128, p.channels, p.channels, 128), matrix_map(p.out, p.pixels, 128, p.out_pitch, 64), p);
+    launch<bottleneck<T>>(p.blocks, kThreads, kBytes, stream, matrix_map(p.x, p.pixels, p.channels, p.x_pitch, kPixels),
+                          affine_map(p.before, p.channels), matrix_map(p.weight, 128, p.channels, p.channels, 128),
+                          matrix_map(p.out, p.pixels, 128, p.out_pitch, 64), p);
   }
 };
 

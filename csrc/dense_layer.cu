@@ -34,9 +34,11 @@ enum Signal { kLinesFull = 1, kLinesFree, kTableFull };
 constexpr int kBlocks = 4;  // of 16 channels, gathered at a time
 constexpr int kFilterBytes = 32 * 9 * 128 * 2;
 // Even and odd pixels lie apart, and rows are padded, so that eight rows of either order miss each other's banks.
-constexpr int kRowBytes = 272, kOddRows = 113 * kRowBytes + 48, kZeroPixel = 2 * kPixels, kLinesBytes = kOddRows + kPixels * kRowBytes;
+constexpr int kRowBytes = 272, kOddRows = 113 * kRowBytes + 48, kZeroPixel = 2 * kPixels,
+              kLinesBytes = kOddRows + kPixels * kRowBytes;
 
-template <bool NARROWS> struct Layout {
+template <bool NARROWS>
+struct Layout {
   static constexpr int kAffine = kPixels * 128 + (NARROWS ? 128 * 128 : 0);
   using Input = Ring<NARROWS ? 3 : 6, kAffine + 1024>;
   static constexpr int kFilters = Input::kBytes, kLines = kFilters + kFilterBytes, kBetween = kLines + kLinesBytes;
@@ -49,12 +51,15 @@ struct Walk {
   int strip, rows, left, span, rounds, origin, direction;
   uint32_t lines;
 
-  DEVICE Walk(const Arguments& p, uint32_t lines) : strip(p.strip), rows(p.rows), direction(p.backwards ? -1 : 1), lines(lines) {
+  DEVICE Walk(const Arguments& p, uint32_t lines)
+      : strip(p.strip), rows(p.rows), direction(p.backwards ? -1 : 1), lines(lines) {
     const int top = blockIdx.x / int(p.strips) * int(p.span);
     left = blockIdx.x % int(p.strips) * (strip - 2), span = min(int(p.span), int(p.lines) - top);
     rounds = (span + 1 + rows) / rows, origin = p.backwards ? top + span - 1 : top;
   }
-  DEVICE int first_line(int round) const { return direction < 0 ? origin + 2 - (round + 1) * rows : origin - 1 + round * rows; }
+  DEVICE int first_line(int round) const {
+    return direction < 0 ? origin + 2 - (round + 1) * rows : origin - 1 + round * rows;
+  }
   DEVICE int wrapped(int slot) const { return slot < 0 ? slot + rows + 2 : slot >= rows + 2 ? slot - rows - 2 : slot; }
   DEVICE uint32_t address(int pixel) const { return lines + (pixel >> 1) * kRowBytes + (pixel & 1) * kOddRows; }
 };
@@ -63,7 +68,8 @@ struct Maps {
   CUtensorMap x, before, narrowing, growing;
 };
 
-template <bool NARROWS, class L = Layout<NARROWS>> DEVICE void load(const Arguments& p, const Maps& maps, const Walk& walk, typename L::Input input) {
+template <bool NARROWS, class L = Layout<NARROWS>>
+DEVICE void load(const Arguments& p, const Maps& maps, const Walk& walk, typename L::Input input) {
   const uint32_t loaded = shared_base() + L::kLoaded;
   const int chunks = (int(p.channels) + 63) / 64;
   int ahead_round = int(p.ahead) / chunks, ahead_chunk = int(p.ahead) % chunks;
@@ -76,18 +82,21 @@ template <bool NARROWS, class L = Layout<NARROWS>> DEVICE void load(const Argume
       tma_load(input.buffer(), maps.x, input.full(), 64 * chunk, walk.left, walk.first_line(round));
       if (NARROWS) tma_load(input.buffer() + kPixels * 128, maps.narrowing, input.full(), 64 * chunk, 0);
       tma_load(input.buffer() + L::kAffine, maps.before, input.full(), 64 * chunk, 0);
-      if (p.ahead && ahead_round < walk.rounds) tma_prefetch(maps.x, 64 * ahead_chunk, walk.left, walk.first_line(ahead_round));
+      if (p.ahead && ahead_round < walk.rounds)
+        tma_prefetch(maps.x, 64 * ahead_chunk, walk.left, walk.first_line(ahead_round));
       if (++ahead_chunk == chunks) ahead_chunk = 0, ++ahead_round;
       if (round + chunk > 0) continue;
       barrier_expect(loaded, kFilterBytes);
       for (int i = 0; i < 18; ++i)  // [filter row][half of the channels][filter column]
-        tma_load(shared_base() + L::kFilters + i * 4096, maps.growing, loaded, (i / 6 * 3 + i % 3) * 128 + i / 3 % 2 * 64, 0, 0, 0);
+        tma_load(shared_base() + L::kFilters + i * 4096, maps.growing, loaded,
+                 (i / 6 * 3 + i % 3) * 128 + i / 3 % 2 * 64, 0, 0, 0);
     }
   }
 }
 
 // Puts each round's activated bottleneck into the ring. The eighth warp has no pixels, and only keeps its group whole.
-template <class T, bool NARROWS, class L = Layout<NARROWS>> DEVICE void fill(const Arguments& p, const Walk& walk, typename L::Input input, int warp) {
+template <class T, bool NARROWS, class L = Layout<NARROWS>>
+DEVICE void fill(const Arguments& p, const Walk& walk, typename L::Input input, int warp) {
   const uint32_t between = shared_base() + L::kBetween;
   const int lane = threadIdx.x % 32, stored = 16 * warp + lane % 16, column = stored % walk.strip;
   const int line = walk.direction < 0 ? walk.rows - 1 - stored / walk.strip : stored / walk.strip;
@@ -100,26 +109,33 @@ template <class T, bool NARROWS, class L = Layout<NARROWS>> DEVICE void fill(con
     if constexpr (NARROWS) {
       float wide[64];
       narrow<T, kPixels>(wide, input, (int(p.channels) + 63) / 64, warp);
-      UNROLL for (int k = 0; k < 8; ++k)
-        activate_block<T, 512>(bottleneck[k / 4][k % 4], between + 64 * k, [&](int r) { return float2{wide[8 * k + 2 * r], wide[8 * k + 2 * r + 1]}; });
+#pragma unroll
+      for (int k = 0; k < 8; ++k)
+        activate_block<T, 512>(bottleneck[k / 4][k % 4], between + 64 * k,
+                               [&](int r) { return float2{wide[8 * k + 2 * r], wide[8 * k + 2 * r + 1]}; });
     } else {
-      UNROLL for (auto& half : bottleneck) {
+#pragma unroll
+      for (auto& half : bottleneck) {
         input.await_full();
         if (warp < kWarps - 1) load_activated<T>(half, input.buffer(), input.buffer() + L::kAffine, warp);
         input.release();
       }
     }
     if (round > 0) sync_threads(kLinesFree, kTeams);
-    const int pixel = stored < walk.rows * walk.strip ? walk.wrapped(slot + line) * walk.strip + column : stored + 2 * walk.strip;
+    const int pixel =
+        stored < walk.rows * walk.strip ? walk.wrapped(slot + line) * walk.strip + column : stored + 2 * walk.strip;
     if (warp < kWarps - 1) {
-      UNROLL for (int k = 0; k < 8; ++k) store_matrices(walk.address(pixel) + 32 * k + lane / 16 * 16, bottleneck[k / 4][k % 4]);
+#pragma unroll
+      for (int k = 0; k < 8; ++k)
+        store_matrices(walk.address(pixel) + 32 * k + lane / 16 * 16, bottleneck[k / 4][k % 4]);
     }
     signal_threads(kLinesFull, kTeams);
   }
 }
 
 // The 3x3 convolution of the ring.
-template <class T, bool NARROWS, class L = Layout<NARROWS>> DEVICE void grow(const Arguments& p, const Walk& walk, int warp) {
+template <class T, bool NARROWS, class L = Layout<NARROWS>>
+DEVICE void grow(const Arguments& p, const Walk& walk, int warp) {
   const int lane = threadIdx.x % 32, height = p.height, width = p.width;
   // The pixel whose row this lane addresses. The order gives each thread two neighbouring results.
   const int gathered = 14 * warp - 1 + lane % 8 * 2 + lane / 8 % 2;
@@ -127,11 +143,12 @@ template <class T, bool NARROWS, class L = Layout<NARROWS>> DEVICE void grow(con
   const int gathered_line = gathered / walk.strip, gathered_column = gathered % walk.strip;
   int line[2], column[2];
   bool mine[2];
-  UNROLL for (int e = 0; e < 2; ++e) {
+#pragma unroll
+  for (int e = 0; e < 2; ++e) {
     const int position = lane / 4 * 2 + e, pixel = 14 * warp - 1 + position, within = pixel % walk.strip;
     line[e] = pixel / walk.strip, column[e] = walk.left + within;
-    mine[e] = position >= 1 && position <= 14 && line[e] < walk.rows && column[e] < width && (within > 0 || walk.left == 0) &&
-              (within < walk.strip - 1 || column[e] == width - 1);
+    mine[e] = position >= 1 && position <= 14 && line[e] < walk.rows && column[e] < width &&
+              (within > 0 || walk.left == 0) && (within < walk.strip - 1 || column[e] == width - 1);
   }
   Moments<8> moments;
   barrier_wait(shared_base() + L::kLoaded, 0);
@@ -142,47 +159,61 @@ template <class T, bool NARROWS, class L = Layout<NARROWS>> DEVICE void grow(con
     uint32_t a[2][kBlocks][4];
     clear(thin);
     sync_threads(kLinesFull, kTeams);
-    UNROLL for (int first = 0; first < 24; first += kBlocks) {
+#pragma unroll
+    for (int first = 0; first < 24; first += kBlocks) {
       const int down = first / 8 - 1;
       const bool inside = gathers && unsigned(row + down) < unsigned(height);
-      const int pixel = inside ? walk.wrapped(slot + gathered_line - 1 + down * walk.direction) * walk.strip + gathered_column : kZeroPixel;
+      const int pixel =
+          inside ? walk.wrapped(slot + gathered_line - 1 + down * walk.direction) * walk.strip + gathered_column
+                 : kZeroPixel;
       auto& blocks = a[first / kBlocks % 2];
       if (first >= 2 * kBlocks) await_products<1>();
-      UNROLL for (int i = 0; i < kBlocks; ++i) load_matrices(blocks[i], walk.address(pixel) + (first + i) % 8 * 32 + lane / 16 * 16);
+#pragma unroll
+      for (int i = 0; i < kBlocks; ++i)
+        load_matrices(blocks[i], walk.address(pixel) + (first + i) % 8 * 32 + lane / 16 * 16);
       begin_products();
-      UNROLL for (int k = first; k < first + kBlocks; ++k)
-        multiply<T>(thin, blocks[k - first], advance(matrix(shared_base() + L::kFilters), k / 4 * 3 * 4096 + k % 4 * 32));
+#pragma unroll
+      for (int k = first; k < first + kBlocks; ++k)
+        multiply<T>(thin, blocks[k - first],
+                    advance(matrix(shared_base() + L::kFilters), k / 4 * 3 * 4096 + k % 4 * 32));
       commit_products();
     }
     if (round + 1 < walk.rounds) signal_threads(kLinesFree, kTeams);
     await_products<0>(), pin(thin);
 
     // The filters were loaded in an order that gives a thread eight neighbouring channels.
-    UNROLL for (int e = 0; e < 2; ++e) {
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
       float out[8];
-      UNROLL for (int c = 0; c < 8; ++c) {
+#pragma unroll
+      for (int c = 0; c < 8; ++c) {
         const int even = c / 2 * 4 + c % 2, odd = even + 2;
         const float from_left = e == 0 ? __shfl_up_sync(~0u, thin[odd], 4) : thin[even];
         const float from_right = e == 0 ? thin[32 + odd] : __shfl_down_sync(~0u, thin[32 + even], 4);
-        out[c] = thin[16 + even + 2 * e] + (column[e] > 0 ? from_left : 0.f) + (column[e] < width - 1 ? from_right : 0.f);
+        out[c] =
+            thin[16 + even + 2 * e] + (column[e] > 0 ? from_left : 0.f) + (column[e] < width - 1 ? from_right : 0.f);
       }
       const int step = first_step + line[e];
       const bool valid = mine[e] && unsigned(step) < unsigned(walk.span);
       uint32_t pairs[4];
-      UNROLL for (int j = 0; j < 4; ++j) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
         pairs[j] = pack<T>(out[2 * j], out[2 * j + 1]);
         const float2 rounded = unpack<T>(pairs[j]);
         out[2 * j] = rounded.x, out[2 * j + 1] = rounded.y;
       }
-      T* target = static_cast<T*>(p.out) + int64_t((walk.origin + step * walk.direction) * width + column[e]) * p.out_pitch + lane % 4 * 8;
+      T* target = static_cast<T*>(p.out) +
+                  int64_t((walk.origin + step * walk.direction) * width + column[e]) * p.out_pitch + lane % 4 * 8;
       if (valid) *reinterpret_cast<uint4*>(target) = {pairs[0], pairs[1], pairs[2], pairs[3]};
       if (!NARROWS && p.partials) moments.add(out, valid);
     }
   }
-  if (!NARROWS && p.partials) moments.store<4, 32>(p.partials, p.counts, blockIdx.x * kWarps + warp, lane % 4 * 8, 1, 32);
+  if (!NARROWS && p.partials)
+    moments.store<4, 32>(p.partials, p.counts, blockIdx.x * kWarps + warp, lane % 4 * 8, 1, 32);
 }
 
-template <class T, bool NARROWS> __global__ __launch_bounds__(kThreads, 1) void dense_layer(const __grid_constant__ Maps maps, const Arguments p) {
+template <class T, bool NARROWS>
+__global__ __launch_bounds__(kThreads, 1) void dense_layer(const __grid_constant__ Maps maps, const Arguments p) {
   using L = Layout<NARROWS>;
   const uint32_t base = shared_base();
   const typename L::Input input{base, base + L::kBarriers};
@@ -198,8 +229,10 @@ template <class T, bool NARROWS> __global__ __launch_bounds__(kThreads, 1) void 
     give_registers<32>();
     if (threadIdx.x == kTeams) load<NARROWS>(p, maps, walk, input);
   } else if (warp >= kWarps) {
-    if constexpr (NARROWS) take_registers<112>();
-    else give_registers<80>();
+    if constexpr (NARROWS)
+      take_registers<112>();
+    else
+      give_registers<80>();
     fill<T, NARROWS>(p, walk, input, warp - kWarps);
   } else {
     take_registers<NARROWS ? 112 : 144>();
@@ -207,12 +240,17 @@ template <class T, bool NARROWS> __global__ __launch_bounds__(kThreads, 1) void 
   }
 }
 
-template <class T> struct Launcher {
-  template <bool NARROWS> static void start(const Arguments& p, cudaStream_t stream) {
-    const auto x = tile_map(p.x, {{p.channels, 1, 64}, {p.width, p.x_pitch, p.strip}, {p.lines, p.width * p.x_pitch, p.rows}});
+template <class T>
+struct Launcher {
+  template <bool NARROWS>
+  static void start(const Arguments& p, cudaStream_t stream) {
+    const auto x =
+        tile_map(p.x, {{p.channels, 1, 64}, {p.width, p.x_pitch, p.strip}, {p.lines, p.width * p.x_pitch, p.rows}});
     const auto growing = tile_map(p.growing, {{1152, 1, 64}, {2, 1152, 2}, {4, 8 * 1152, 4}, {4, 2 * 1152, 4}});
-    launch<dense_layer<T, NARROWS>>(p.strips * ((p.lines + p.span - 1) / p.span), kThreads, Layout<NARROWS>::kBytes, stream,
- Maps{x, affine_map(p.before, p.channels), matrix_map(p.narrowing, 128, p.channels, p.channels, 128), growing}, p);
+    launch<dense_layer<T, NARROWS>>(
+        p.strips * ((p.lines + p.span - 1) / p.span), kThreads, Layout<NARROWS>::kBytes, stream,
+        Maps{x, affine_map(p.before, p.channels), matrix_map(p.narrowing, 128, p.channels, p.channels, 128), growing},
+        p);
   }
   static void run(const Arguments& p, cudaStream_t stream) { (p.narrowing ? start<true> : start<false>)(p, stream); }
 };

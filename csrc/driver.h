@@ -13,7 +13,8 @@ inline void check(cudaError_t code, const char* what) {
   if (code != cudaSuccess) throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(code));
 }
 
-template <class Function> Function* driver_function(const char* name) {
+template <class Function>
+Function* driver_function(const char* name) {
   void* found = nullptr;
   check(cudaGetDriverEntryPointByVersion(name, &found, 12040, cudaEnableDefault), name);
   if (!found) throw std::runtime_error(std::string("The CUDA driver lacks ") + name);
@@ -27,10 +28,10 @@ inline void check(CUresult code, const char* what) {
   throw std::runtime_error(std::string(what) + ": " + text);
 }
 
-#define DRIVER(name, ...)                                     \
-  do {                                                        \
+#define DRIVER(name, ...)                                            \
+  do {                                                               \
     static const auto call = driver_function<decltype(name)>(#name); \
-    check(call(__VA_ARGS__), #name);                          \
+    check(call(__VA_ARGS__), #name);                                 \
   } while (0)
 
 }  // namespace bbkernels

@@ -26,7 +26,7 @@ struct Arguments {
   uint8_t* winners;
   const void* saved;
   int64_t saved_pitch;
-  float *partials, *counts;  // statistics or sums, two rows for each split
+  float *partials, *counts;               // statistics or sums, two rows for each split
   const void *first_weight, *first_bias;  // [64, 3, 4, 4]
   const float* first_affine;
   int64_t batch, height, width, splits, backwards;
@@ -35,11 +35,13 @@ struct Arguments {
 constexpr int kRows = 16, kHaloPixels = 10 * (kRows + 2), kHaloBytes = 192 * 128, kOutBytes = kRows * 8 * 128;
 constexpr uint8_t kNoWinner = 255;
 
-template <int SLABS, Mode MODE> struct Layout {
+template <int SLABS, Mode MODE>
+struct Layout {
   // A warpgroup that makes its own halo tiles spends longer away from the tensor cores, so there are more.
   static constexpr int kGroups = MODE == kFromImage ? 3 : 2, kStages = MODE == kFromImage ? 1 : 2 / SLABS;
   static constexpr int kWeightBytes = 9 * SLABS * 64 * 128, kGroupBytes = kStages * kHaloBytes + kOutBytes;
-  static constexpr int kBarriers = kWeightBytes + kGroups * kGroupBytes, kBytes = kBarriers + 64, kThreads = 128 * kGroups;
+  static constexpr int kBarriers = kWeightBytes + kGroups * kGroupBytes, kBytes = kBarriers + 64,
+                       kThreads = 128 * kGroups;
 };
 
 struct Tile {
@@ -47,17 +49,21 @@ struct Tile {
 };
 
 // The first convolution, of three filter rows by four pixels by four channels, the fourth of each unused.
-template <class T> struct FirstConv {
+template <class T>
+struct FirstConv {
   uint32_t filters, table;
   uint32_t a[3][3][4];
 
   // Lane t of four loads pixel t whole, so the filters' columns are put in that order.
   DEVICE void prepare(const Arguments& p) {
     for (int i = threadIdx.x; i < 64 * 24; i += blockDim.x)
-      shared<uint32_t>(filters + swizzled(i / 24, i % 24 / 8 * 2 + i % 2) + i % 8 / 2 * 4) = static_cast<const uint32_t*>(p.first_weight)[i];
+      shared<uint32_t>(filters + swizzled(i / 24, i % 24 / 8 * 2 + i % 2) + i % 8 / 2 * 4) =
+          static_cast<const uint32_t*>(p.first_weight)[i];
     if (threadIdx.x < 64) {
-      const Affine affine = Affine::load(p.first_affine, threadIdx.x, 64).after_bias(static_cast<const T*>(p.first_bias), threadIdx.x);
-      shared<float>(table + 4 * threadIdx.x) = affine.scale, shared<float>(table + 256 + 4 * threadIdx.x) = affine.shift;
+      const Affine affine =
+          Affine::load(p.first_affine, threadIdx.x, 64).after_bias(static_cast<const T*>(p.first_bias), threadIdx.x);
+      shared<float>(table + 4 * threadIdx.x) = affine.scale,
+                                shared<float>(table + 256 + 4 * threadIdx.x) = affine.shift;
     }
     publish_shared();
     __syncthreads();
@@ -70,10 +76,12 @@ template <class T> struct FirstConv {
   }
   DEVICE void fetch(const Arguments& p, const Tile& tile) {
     const uint2* image = static_cast<const uint2*>(p.x) + tile.image * (p.height + 2) * p.x_pitch + threadIdx.x % 4;
-    UNROLL for (int i = 0; i < 6; ++i) {
+#pragma unroll
+    for (int i = 0; i < 6; ++i) {
       int row, column;
       const bool inside = locate(p, tile, i / 2, i % 2, row, column) && threadIdx.x % 4 < 3;
-      UNROLL for (int down = 0; down < 3; ++down) {
+#pragma unroll
+      for (int down = 0; down < 3; ++down) {
         const uint2 pixel = inside ? image[(row + down) * int(p.x_pitch) + column] : uint2{};
         a[i / 2][down][i % 2] = pixel.x, a[i / 2][down][i % 2 + 2] = pixel.y;
       }
@@ -81,19 +89,27 @@ template <class T> struct FirstConv {
   }
   DEVICE void fill(const Arguments& p, const Tile& tile, uint32_t halo) {
     float total[3][32];
-    UNROLL for (int m = 0; m < 3; ++m) pin(a[m]), clear(total[m]);
+#pragma unroll
+    for (int m = 0; m < 3; ++m) pin(a[m]), clear(total[m]);
     begin_products();
-    UNROLL for (int i = 0; i < 9; ++i) multiply<T>(total[i % 3], a[i % 3][i / 3], advance(matrix(filters), i / 3 * 32));
+#pragma unroll
+    for (int i = 0; i < 9; ++i) multiply<T>(total[i % 3], a[i % 3][i / 3], advance(matrix(filters), i / 3 * 32));
     commit_products(), await_products<0>();
-    UNROLL for (int m = 0; m < 3; ++m) {
+#pragma unroll
+    for (int m = 0; m < 3; ++m) {
       pin(total[m]);
       int row, column;
       const bool inside[] = {locate(p, tile, m, 0, row, column), locate(p, tile, m, 1, row, column)};
-      UNROLL for (int k = 0; k < 4; ++k) {
+#pragma unroll
+      for (int k = 0; k < 4; ++k) {
         uint32_t block[4];
-        activate_block<T, 256>(block, table + 64 * k, [&](int r) { return float2{total[m][8 * k + 2 * r], total[m][8 * k + 2 * r + 1]}; });
-        UNROLL for (int r = 0; r < 4; ++r) block[r] = inside[r % 2] ? block[r] : 0;
-        store_matrices(halo + swizzled(64 * m + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, 2 * k + threadIdx.x % 32 / 16), block);
+        activate_block<T, 256>(block, table + 64 * k,
+                               [&](int r) { return float2{total[m][8 * k + 2 * r], total[m][8 * k + 2 * r + 1]}; });
+#pragma unroll
+        for (int r = 0; r < 4; ++r) block[r] = inside[r % 2] ? block[r] : 0;
+        store_matrices(
+            halo + swizzled(64 * m + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 16, 2 * k + threadIdx.x % 32 / 16),
+            block);
       }
     }
     publish_shared();
@@ -101,14 +117,19 @@ template <class T> struct FirstConv {
 };
 
 // The filters were loaded in an order that makes the thread's two channels neighbours.
-template <class T> DEVICE void store_pooled(const Arguments& p, const Tile& tile, const float (&total)[64], const Affine (&affine)[2], int channel) {
+template <class T>
+DEVICE void store_pooled(const Arguments& p, const Tile& tile, const float (&total)[64], const Affine (&affine)[2],
+                         int channel) {
   const int height = p.height / 2, width = p.width / 2, column = tile.left / 2 + threadIdx.x % 4;
-  UNROLL for (int j = 0; j < kRows / 2; ++j) {
+#pragma unroll
+  for (int j = 0; j < kRows / 2; ++j) {
     float best[2];
     uint8_t winner[2] = {};
-    UNROLL for (int e = 0; e < 2; ++e) {
+#pragma unroll
+    for (int e = 0; e < 2; ++e) {
       best[e] = affine[e](total[8 * j + 2 * e]);
-      UNROLL for (int tap = 1; tap < 4; ++tap) {
+#pragma unroll
+      for (int tap = 1; tap < 4; ++tap) {
         const float value = affine[e](total[8 * j + 2 * e + tap / 2 * 4 + tap % 2]);
         if (value > best[e] || value != value) winner[e] = tap;
         best[e] = maximum(best[e], value);
@@ -123,19 +144,24 @@ template <class T> DEVICE void store_pooled(const Arguments& p, const Tile& tile
 }
 
 template <class T, int SLABS, Mode MODE>
-__global__ __launch_bounds__((Layout<SLABS, MODE>::kThreads), 1) void halo_conv(const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap weight,
-                                                         const __grid_constant__ CUtensorMap out, const __grid_constant__ CUtensorMap saved,
-                                                         const Arguments arguments) {
+__global__ __launch_bounds__((Layout<SLABS, MODE>::kThreads),
+                             1) void halo_conv(const __grid_constant__ CUtensorMap x,
+                                               const __grid_constant__ CUtensorMap weight,
+                                               const __grid_constant__ CUtensorMap out,
+                                               const __grid_constant__ CUtensorMap saved, const Arguments arguments) {
   using L = Layout<SLABS, MODE>;
   constexpr bool kPools = MODE == kPool || MODE == kFromImage;
   Arguments p = arguments;
   if (MODE == kFromImage) p.winners = nullptr;
   const int group = warp_index() / 4, lane = threadIdx.x % 32;
   const bool leads = threadIdx.x % 128 == 0;
-  const uint32_t base = shared_base(), halos = base + L::kWeightBytes + group * L::kGroupBytes, staging = halos + L::kStages * kHaloBytes;
+  const uint32_t base = shared_base(), halos = base + L::kWeightBytes + group * L::kGroupBytes,
+                 staging = halos + L::kStages * kHaloBytes;
   const uint32_t loaded = base + L::kBarriers, full = loaded + 8 + group * 24, saved_full = full + 16;
-  const int groups = p.outputs / 64, first_channel = blockIdx.x % groups * 64, worker = blockIdx.x / groups * L::kGroups + group, workers = L::kGroups * p.splits;
-  const int across = (int(p.width) + 7) / 8, down = (int(p.height) + kRows - 1) / kRows, tiles = int(p.batch) * down * across;
+  const int groups = p.outputs / 64, first_channel = blockIdx.x % groups * 64,
+            worker = blockIdx.x / groups * L::kGroups + group, workers = L::kGroups * p.splits;
+  const int across = (int(p.width) + 7) / 8, down = (int(p.height) + kRows - 1) / kRows,
+            tiles = int(p.batch) * down * across;
   const auto tile_at = [&](int index) {
     const unsigned i = p.backwards ? tiles - 1 - index : index, line = i / across;
     return Tile{int(line / down), int(line % down * kRows), int(i % across * 8)};
@@ -162,8 +188,10 @@ __global__ __launch_bounds__((Layout<SLABS, MODE>::kThreads), 1) void halo_conv(
   for (int n = 0; n < L::kStages; ++n) load(n);
   const int channel = first_channel + threadIdx.x % 128 / 32 * 16 + lane / 4 * (kPools ? 2 : 1), step = kPools ? 1 : 8;
   Affine affine[2];
-  UNROLL for (int e = 0; e < 2; ++e)
-    affine[e] = Affine::load(p.affine, channel + e * step, p.outputs).after_bias(static_cast<const T*>(p.bias), channel + e * step);
+#pragma unroll
+  for (int e = 0; e < 2; ++e)
+    affine[e] = Affine::load(p.affine, channel + e * step, p.outputs)
+                    .after_bias(static_cast<const T*>(p.bias), channel + e * step);
   // Pooling needs no staging, which leaves room for the first convolution's filters.
   FirstConv<T> first{base + L::kWeightBytes + kHaloBytes, base + L::kWeightBytes + kHaloBytes + 8192};
   if constexpr (MODE == kFromImage) {
@@ -179,10 +207,12 @@ __global__ __launch_bounds__((Layout<SLABS, MODE>::kThreads), 1) void halo_conv(
     if (!kPools && leads) {
       await_store_reads();
       if (MODE == kGradient && p.saved)
-        barrier_expect(saved_full, kOutBytes), tma_load(staging, saved, saved_full, first_channel, tile.left, tile.top, tile.image);
+        barrier_expect(saved_full, kOutBytes),
+            tma_load(staging, saved, saved_full, first_channel, tile.left, tile.top, tile.image);
     }
     float total[64];
-    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+#pragma unroll
+    for (int slab = 0; slab < SLABS; ++slab) {
       const int n = turn * SLABS + slab, stage = n % L::kStages;
       if constexpr (MODE == kFromImage) {
         first.fill(p, tile, halos);
@@ -195,9 +225,11 @@ __global__ __launch_bounds__((Layout<SLABS, MODE>::kThreads), 1) void halo_conv(
       if (slab == 0) clear(total);
       const uint64_t filters = matrix(base + slab * 8192), pixels = matrix(halos + stage * kHaloBytes, 1280);
       begin_products();
-      UNROLL for (int k = 0; k < 36; ++k) {
+#pragma unroll
+      for (int k = 0; k < 36; ++k) {
         const int tap = k / 4;
-        multiply<T>(total, advance(filters, tap * SLABS * 8192 + k % 4 * 32), advance(pixels, (tap / 3 * 10 + tap % 3) * 128 + k % 4 * 32));
+        multiply<T>(total, advance(filters, tap * SLABS * 8192 + k % 4 * 32),
+                    advance(pixels, (tap / 3 * 10 + tap % 3) * 128 + k % 4 * 32));
       }
       commit_products(), await_products<0>(), pin(total);
       sync_threads(1 + group, 128);
@@ -211,20 +243,27 @@ __global__ __launch_bounds__((Layout<SLABS, MODE>::kThreads), 1) void halo_conv(
     if (MODE == kGradient && p.saved) barrier_wait(saved_full, turn & 1);
     const int columns = int(p.width) - tile.left - lane % 4 * 2, rows = int(p.height) - tile.top;
     const float least = p.relu ? 0.f : -INFINITY;
-    UNROLL for (int k = 0; k < kRows / 2; ++k) {
+#pragma unroll
+    for (int k = 0; k < kRows / 2; ++k) {
       uint32_t block[4] = {};
       if (MODE == kGradient && p.saved) load_matrices<true>(block, transposed_block(staging, k));
-      UNROLL for (int r = 0; r < 4; ++r) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
         const float2 value{total[8 * k + 2 * r], total[8 * k + 2 * r + 1]};
         const bool inside = 2 * k + r / 2 < rows;
         if constexpr (MODE == kGradient)
-          block[r] = sums[r % 2].send_back<T>({inside && columns > 0 ? value.x : 0.f, inside && columns > 1 ? value.y : 0.f}, block[r], affine[r % 2], p.relu, 0);
-        else block[r] = pack<T>(maximum(affine[r % 2](value.x), least), maximum(affine[r % 2](value.y), least));
+          block[r] =
+              sums[r % 2].send_back<T>({inside && columns > 0 ? value.x : 0.f, inside && columns > 1 ? value.y : 0.f},
+                                       block[r], affine[r % 2], p.relu, 0);
+        else
+          block[r] = pack<T>(maximum(affine[r % 2](value.x), least), maximum(affine[r % 2](value.y), least));
       }
       store_matrices<true>(transposed_block(staging, k), block);
-      UNROLL for (int j = 0; j < 2 && MODE == kStore && p.partials; ++j) {
+#pragma unroll
+      for (int j = 0; j < 2 && MODE == kStore && p.partials; ++j) {
         const float2 one = unpack<T>(block[2 * j]), other = unpack<T>(block[2 * j + 1]);
-        moments.add({one.x, other.x}, 2 * k + j < rows && columns > 0), moments.add({one.y, other.y}, 2 * k + j < rows && columns > 1);
+        moments.add({one.x, other.x}, 2 * k + j < rows && columns > 0),
+            moments.add({one.y, other.y}, 2 * k + j < rows && columns > 1);
       }
     }
     publish_shared();
@@ -234,26 +273,41 @@ __global__ __launch_bounds__((Layout<SLABS, MODE>::kThreads), 1) void halo_conv(
   if (kPools) return;
   __syncwarp();
   if (MODE == kStore && p.partials) moments.store<1, 4>(p.partials, p.counts, worker, channel, step, p.outputs);
-  if (MODE == kGradient && p.partials) sums[0].store(p.partials, worker, channel, p.outputs), sums[1].store(p.partials, worker, channel + step, p.outputs);
+  if (MODE == kGradient && p.partials)
+    sums[0].store(p.partials, worker, channel, p.outputs), sums[1].store(p.partials, worker, channel + step, p.outputs);
   if (leads) await_stores();
 }
 
-template <class T> struct Launcher {
-  template <int SLABS, Mode MODE> static void start(const Arguments& p, cudaStream_t stream) {
+template <class T>
+struct Launcher {
+  template <int SLABS, Mode MODE>
+  static void start(const Arguments& p, cudaStream_t stream) {
     constexpr bool pools = MODE == kPool || MODE == kFromImage;
     const auto image = [&](const void* data, int64_t channels, int64_t pitch, int border) {
-      return tile_map(data, {{channels, 1, 64}, {p.width, pitch, 8 + border}, {p.height, p.width * pitch, kRows + border}, {p.batch, p.height * p.width * pitch, 1}});
+      return tile_map(data, {{channels, 1, 64},
+                             {p.width, pitch, 8 + border},
+                             {p.height, p.width * pitch, kRows + border},
+                             {p.batch, p.height * p.width * pitch, 1}});
     };
     const int64_t depth = 9 * 64 * SLABS;
-    const auto weight = tile_map(p.weight, {{depth, 1, 64}, {8, (pools ? 2 : 1) * depth, 8}, {2, (pools ? 1 : 8) * depth, 2}, {p.outputs / 16, 16 * depth, 4}});
-    launch<halo_conv<T, SLABS, MODE>>(p.outputs / 64 * p.splits, Layout<SLABS, MODE>::kThreads, Layout<SLABS, MODE>::kBytes, stream,
-                                      image(MODE == kFromImage ? nullptr : p.x, p.inputs, p.x_pitch, 2), weight,
-                                      image(pools ? nullptr : p.out, p.outputs, p.out_pitch, 0), image(p.saved, p.outputs, p.saved_pitch, 0), p);
+    const auto weight = tile_map(p.weight, {{depth, 1, 64},
+                                            {8, (pools ? 2 : 1) * depth, 8},
+                                            {2, (pools ? 1 : 8) * depth, 2},
+                                            {p.outputs / 16, 16 * depth, 4}});
+    launch<halo_conv<T, SLABS, MODE>>(
+        p.outputs / 64 * p.splits, Layout<SLABS, MODE>::kThreads, Layout<SLABS, MODE>::kBytes, stream,
+        image(MODE == kFromImage ? nullptr : p.x, p.inputs, p.x_pitch, 2), weight,
+        image(pools ? nullptr : p.out, p.outputs, p.out_pitch, 0), image(p.saved, p.outputs, p.saved_pitch, 0), p);
   }
-  template <int SLABS> static void choose(const Arguments& p, cudaStream_t stream) {
-    (p.mode == kStore ? start<SLABS, kStore> : p.mode == kPool ? start<SLABS, kPool> : start<SLABS, kGradient>)(p, stream);
+  template <int SLABS>
+  static void choose(const Arguments& p, cudaStream_t stream) {
+    (p.mode == kStore  ? start<SLABS, kStore>
+     : p.mode == kPool ? start<SLABS, kPool>
+                       : start<SLABS, kGradient>)(p, stream);
   }
-  static void run(const Arguments& p, cudaStream_t stream) { (p.mode == kFromImage ? start<1, kFromImage> : p.inputs == 64 ? choose<1> : choose<2>)(p, stream); }
+  static void run(const Arguments& p, cudaStream_t stream) {
+    (p.mode == kFromImage ? start<1, kFromImage> : p.inputs == 64 ? choose<1> : choose<2>)(p, stream);
+  }
 };
 
 }  // namespace

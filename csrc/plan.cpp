@@ -21,7 +21,8 @@ uintptr_t load_kernel(const std::string& cubin, const std::string& name, int sha
   return reinterpret_cast<uintptr_t>(function);
 }
 
-bool Plan::add_compiled(uintptr_t handle, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared, bool overlap, Slots slots) {
+bool Plan::add_compiled(uintptr_t handle, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared,
+                        bool overlap, Slots slots) {
   static const auto parameter = driver_function<decltype(cuFuncGetParamInfo)>("cuFuncGetParamInfo");
   const auto function = reinterpret_cast<CUfunction>(handle);
   size_t offset, size;
@@ -34,12 +35,14 @@ bool Plan::add_compiled(uintptr_t handle, unsigned blocks_x, unsigned blocks_y, 
 
 void Plan::add_native(const std::string& name, Slots slots) {
   static const std::map<std::string, const NativeKernel*> kernels = {
-      {"hopper_dense_layer", &kDenseLayer}, {"hopper_bottleneck", &kBottleneck}, {"hopper_dense_backward", &kDenseBackward},
-      {"hopper_stem", &kStem},              {"hopper_halo_conv", &kHaloConv},
+      {"hopper_dense_layer", &kDenseLayer},       {"hopper_bottleneck", &kBottleneck},
+      {"hopper_dense_backward", &kDenseBackward}, {"hopper_stem", &kStem},
+      {"hopper_halo_conv", &kHaloConv},
   };
   const auto found = kernels.find(name);
   if (found == kernels.end() || found->second->arguments != slots.size())
-    throw std::invalid_argument("The extension has no " + name + " of " + std::to_string(slots.size()) + " arguments; reinstall bbkernels");
+    throw std::invalid_argument("The extension has no " + name + " of " + std::to_string(slots.size()) +
+                                " arguments; reinstall bbkernels");
   add({found->second, nullptr, 0, 0, 0, 0, true, std::move(slots)});
 }
 
@@ -51,22 +54,31 @@ void Plan::add(Launch launch) {
 
 void Plan::run(const std::vector<int64_t>& pointers, uintptr_t handle) {
   if (pointers.size() < pointers_)
-    throw std::invalid_argument("The plan needs " + std::to_string(pointers_) + " tensors, but got " + std::to_string(pointers.size()));
+    throw std::invalid_argument("The plan needs " + std::to_string(pointers_) + " tensors, but got " +
+                                std::to_string(pointers.size()));
   // Autograd's threads start with no current context.
   check(cudaSetDevice(device_), "cudaSetDevice");
   const auto stream = reinterpret_cast<cudaStream_t>(handle);
   cudaStreamCaptureStatus capturing;
   check(cudaStreamIsCapturing(stream, &capturing), "cudaStreamIsCapturing");
-  const auto graph = launches_.size() >= kFewestGraphLaunches && capturing == cudaStreamCaptureStatusNone && !getenv("NOGRAPH") ? graph_for(pointers) : nullptr;
-  if (graph) check(cudaGraphLaunch(graph.get(), stream), "cudaGraphLaunch");
-  else issue(pointers, stream);
+  const auto graph =
+      launches_.size() >= kFewestGraphLaunches && capturing == cudaStreamCaptureStatusNone && !getenv("NOGRAPH")
+          ? graph_for(pointers)
+          : nullptr;
+  if (graph)
+    check(cudaGraphLaunch(graph.get(), stream), "cudaGraphLaunch");
+  else
+    issue(pointers, stream);
 }
 
 std::shared_ptr<CUgraphExec_st> Plan::graph_for(const std::vector<int64_t>& pointers) {
   const std::lock_guard lock(habits_mutex_);
-  const auto found = std::find_if(habits_.begin(), habits_.end(), [&](const Habit& habit) { return habit.pointers == pointers; });
-  if (found == habits_.end()) habits_.push_front({pointers});
-  else habits_.splice(habits_.begin(), habits_, found);
+  const auto found =
+      std::find_if(habits_.begin(), habits_.end(), [&](const Habit& habit) { return habit.pointers == pointers; });
+  if (found == habits_.end())
+    habits_.push_front({pointers});
+  else
+    habits_.splice(habits_.begin(), habits_, found);
   if (habits_.size() > kMostHabits) habits_.pop_back();
   Habit& habit = habits_.front();
   if (!habit.graph && ++habit.calls >= kCallsBeforeGraph) habit.graph = capture(pointers);
@@ -102,7 +114,8 @@ void Plan::issue(const std::vector<int64_t>& pointers, cudaStream_t stream) cons
       launch.native->launch(values.data(), stream);
       continue;
     }
-    const CUlaunchConfig config{launch.blocks_x, launch.blocks_y, 1, launch.threads, 1, 1, launch.shared, stream, &overlap, launch.overlap};
+    const CUlaunchConfig config{launch.blocks_x, launch.blocks_y, 1,        launch.threads, 1, 1,
+                                launch.shared,   stream,          &overlap, launch.overlap};
     DRIVER(cuLaunchKernelEx, &config, launch.function, addresses.data(), nullptr);
   }
 }

@@ -25,7 +25,8 @@ class Plan {
   explicit Plan(int device) : device_(device) {}
 
   // False, and nothing is added, if the kernel declares another number of parameters.
-  bool add_compiled(uintptr_t function, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared, bool overlap, Slots slots);
+  bool add_compiled(uintptr_t function, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared,
+                    bool overlap, Slots slots);
   void add_native(const std::string& name, Slots slots);
   void run(const std::vector<int64_t>& pointers, uintptr_t stream);
 

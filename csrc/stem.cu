@@ -17,7 +17,7 @@ struct Arguments {
   const float* affine;  // present if the result is pooled
   void* out;
   int64_t out_pitch;
-  float *partials, *counts;  // a row for each block
+  float *partials, *counts;      // a row for each block
   int64_t batch, height, width;  // of the convolution's result
   int64_t band, blocks;          // rows of `out` in an item
 };
@@ -25,7 +25,8 @@ struct Arguments {
 constexpr int kThreads = 128, kMostRows = 15, kChunks = 67, kCopyBytes = kChunks * 16, kLineBytes = 2 * kCopyBytes;
 constexpr int kBytes = (2 * kMostRows + 5) * kLineBytes;
 
-template <class T, bool POOLS> __global__ __launch_bounds__(kThreads, 3) void stem(const Arguments p) {
+template <class T, bool POOLS>
+__global__ __launch_bounds__(kThreads, 3) void stem(const Arguments p) {
   const uint32_t base = shared_base();
   const int lane = threadIdx.x % 32, channel = threadIdx.x / 32 * 16 + lane / 4 * 2;
   const int height = p.height, width = p.width, band = p.band;
@@ -36,20 +37,24 @@ template <class T, bool POOLS> __global__ __launch_bounds__(kThreads, 3) void st
 
   // The thread's two rows of the product are neighbouring channels.
   uint32_t filters[14][4];
-  UNROLL for (int i = 0; i < 56; ++i)
+#pragma unroll
+  for (int i = 0; i < 56; ++i)
     filters[i / 4][i % 4] = static_cast<const uint32_t*>(p.weight)[(channel + i % 2) * 112 + i / 2 * 4 + lane % 4];
   const Affine affine[] = {Affine::load(p.affine, channel, 64), Affine::load(p.affine, channel + 1, 64)};
   Moments<2> moments;
 
   for (int item = blockIdx.x; item < int(p.batch) * bands * strips; item += gridDim.x) {
-    const int image = item / (bands * strips), out_top = item / strips % bands * band, out_left = item % strips * kOwned;
+    const int image = item / (bands * strips), out_top = item / strips % bands * band,
+              out_left = item % strips * kOwned;
     const int out_rows = min(band, out_height - out_top);
-    const int top = POOLS ? 2 * out_top - 1 : out_top, left = POOLS ? 2 * out_left - 1 : out_left, rows = POOLS ? 2 * out_rows + 1 : out_rows;
+    const int top = POOLS ? 2 * out_top - 1 : out_top, left = POOLS ? 2 * out_left - 1 : out_left,
+              rows = POOLS ? 2 * out_rows + 1 : out_rows;
     __syncthreads();
     for (int i = threadIdx.x; i < (2 * rows + 5) * kChunks; i += kThreads) {
       const int line = 2 * top + i / kChunks, pair = left + i % kChunks;
       const bool inside = unsigned(line) < unsigned(p.image_height) && unsigned(pair) < unsigned(p.image_width / 2);
-      const uint4* from = static_cast<const uint4*>(p.image) + (inside ? (image * p.image_height + line) * (p.image_width / 2) + pair : 0);
+      const uint4* from = static_cast<const uint4*>(p.image) +
+                          (inside ? (image * p.image_height + line) * (p.image_width / 2) + pair : 0);
       // A window ends halfway through its last pair. That comes from a second copy without the odd pixels,
       // or a NaN beside the window would reach the output.
       const uint32_t to = base + i / kChunks * kLineBytes + i % kChunks * 16;
@@ -59,9 +64,11 @@ template <class T, bool POOLS> __global__ __launch_bounds__(kThreads, 3) void st
     __syncthreads();
 
     uint32_t best[16] = {};  // zero loses to anything that has been through a ReLU
-    T* const out = static_cast<T*>(p.out) + ((int64_t(image) * out_height + out_top) * out_width + out_left) * p.out_pitch + channel;
+    T* const out = static_cast<T*>(p.out) +
+                   ((int64_t(image) * out_height + out_top) * out_width + out_left) * p.out_pitch + channel;
     const auto store = [&](int row, int column, uint32_t pair) {
-      if (out_left + column < out_width) *reinterpret_cast<uint32_t*>(out + (int64_t(row) * out_width + column) * p.out_pitch) = pair;
+      if (out_left + column < out_width)
+        *reinterpret_cast<uint32_t*>(out + (int64_t(row) * out_width + column) * p.out_pitch) = pair;
     };
     for (int row = 0; row < rows; ++row) {
       float total[32];
@@ -69,11 +76,13 @@ template <class T, bool POOLS> __global__ __launch_bounds__(kThreads, 3) void st
       const uint32_t line = base + 2 * row * kLineBytes;
       const uint64_t halves[] = {matrix<16>(line, 128, 16), matrix<16>(line + 32, 128, kCopyBytes + 16)};
       begin_products();
-      UNROLL for (int k = 0; k < 14; ++k) multiply<T>(total, filters[k], advance(halves[k % 2], k / 2 * kLineBytes));
+#pragma unroll
+      for (int k = 0; k < 14; ++k) multiply<T>(total, filters[k], advance(halves[k % 2], k / 2 * kLineBytes));
       commit_products(), await_products<0>(), pin(total);
 
       uint32_t values[16];
-      UNROLL for (int i = 0; i < 16; ++i) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
         const int column = i / 2 * 8 + lane % 4 * 2 + i % 2;
         const float low = total[i / 2 * 4 + i % 2], high = total[i / 2 * 4 + i % 2 + 2];
         const bool inside = unsigned(top + row) < unsigned(height) && unsigned(left + column) < unsigned(width);
@@ -88,21 +97,28 @@ template <class T, bool POOLS> __global__ __launch_bounds__(kThreads, 3) void st
         }
       }
       if (POOLS && row % 2 == 0 && row > 0) {
-      UNROLL for (int j = 0; j < 8; ++j) {
-        const uint32_t third = __shfl_sync(~0u, lane % 4 == 0 && j < 7 ? best[(2 * j + 2) % 16] : best[2 * j], lane + 1, 4);
-        if (4 * j + lane % 4 < kOwned) store(row / 2 - 1, 4 * j + lane % 4, maximum_pair<T>(maximum_pair<T>(best[2 * j], best[2 * j + 1]), third));
-      }
-      UNROLL for (int i = 0; i < 16; ++i) best[i] = values[i];
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          const uint32_t third =
+              __shfl_sync(~0u, lane % 4 == 0 && j < 7 ? best[(2 * j + 2) % 16] : best[2 * j], lane + 1, 4);
+          if (4 * j + lane % 4 < kOwned)
+            store(row / 2 - 1, 4 * j + lane % 4, maximum_pair<T>(maximum_pair<T>(best[2 * j], best[2 * j + 1]), third));
+        }
+#pragma unroll
+        for (int i = 0; i < 16; ++i) best[i] = values[i];
       }
     }
   }
   if (!POOLS && p.partials) moments.store<1, 4>(p.partials, p.counts, blockIdx.x, channel, 1, 64);
 }
 
-template <class T> struct Launcher {
+template <class T>
+struct Launcher {
   static void run(const Arguments& p, cudaStream_t stream) {
-    if (p.affine) launch<stem<T, true>>(p.blocks, kThreads, kBytes, stream, p);
-    else launch<stem<T, false>>(p.blocks, kThreads, kBytes, stream, p);
+    if (p.affine)
+      launch<stem<T, true>>(p.blocks, kThreads, kBytes, stream, p);
+    else
+      launch<stem<T, false>>(p.blocks, kThreads, kBytes, stream, p);
   }
 };
 

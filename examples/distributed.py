@@ -1,6 +1,6 @@
 """Trains on several GPUs through PyTorch's own DDP or FSDP, here on random data.
 
-    torchrun --nproc-per-node 2 examples/distributed.py [--fsdp]
+torchrun --nproc-per-node 2 examples/distributed.py [--fsdp]
 """
 
 import os

@@ -21,7 +21,10 @@ def adapt(model: bbkernels.DenseNet, classes: int) -> nn.Module:
 
 def crops(photos: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
     labels, corners = torch.randint(len(photos), (count,)), torch.randint(photos.shape[-1] - size, (count, 2))
-    images = [photos[label, :, top : top + size, left : left + size] for label, (top, left) in zip(labels, corners, strict=True)]
+    images = [
+        photos[label, :, top : top + size, left : left + size]
+        for label, (top, left) in zip(labels, corners, strict=True)
+    ]
     return torch.stack(images), labels.to(photos.device)
 
 

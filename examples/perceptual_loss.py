@@ -26,5 +26,7 @@ def recover(features: nn.Module, photo: Tensor, steps: int) -> list[float]:
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
     cat = torch.tensor(skimage.data.chelsea(), device=device).permute(2, 0, 1)[None] / 64 - 2
-    history = recover(bbkernels.VGG16(weights="timm/vgg16.tv_in1k").features.to(device), cat, 200 if device == "cuda" else 10)
+    history = recover(
+        bbkernels.VGG16(weights="timm/vgg16.tv_in1k").features.to(device), cat, 200 if device == "cuda" else 10
+    )
     print(f"The loss fell from {history[0]:.1f} to {history[-1]:.1f}")

@@ -44,7 +44,9 @@ def read_idx(folder: Path, name: str, header: int) -> Tensor:
 
 def load(folder: Path, split: str, device: torch.device) -> Split:
     images = read_idx(folder, f"{split}-images-idx3-ubyte", 16).view(-1, 1, 28, 28).to(device)
-    return (F.pad(images / 255, (2, 2, 2, 2)) - 0.22) / 0.33, read_idx(folder, f"{split}-labels-idx1-ubyte", 8).to(device).long()
+    return (F.pad(images / 255, (2, 2, 2, 2)) - 0.22) / 0.33, read_idx(folder, f"{split}-labels-idx1-ubyte", 8).to(
+        device
+    ).long()
 
 
 def train(model: nn.Module, training: Split, test: Split, epochs: int, batch: int, label: str) -> dict[str, Any]:
@@ -55,7 +57,10 @@ def train(model: nn.Module, training: Split, test: Split, epochs: int, batch: in
     losses, accuracies, seconds = [], [], []
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
-    with tqdm(total=epochs * steps, desc=label) as progress, torch.autocast(device.type, torch.bfloat16, device.type == "cuda", False):
+    with (
+        tqdm(total=epochs * steps, desc=label) as progress,
+        torch.autocast(device.type, torch.bfloat16, device.type == "cuda", False),
+    ):
         for _ in range(epochs):
             start, epoch = time.perf_counter(), []
             model.train()
@@ -115,7 +120,10 @@ def main() -> None:
     torch.manual_seed(0)
     torch.backends.cudnn.benchmark = True
     model = {"densenet": densenet, "vgg": vgg}[options.model]().to(device, memory_format=torch.channels_last)
-    runs, path = compare(model, training, test, options.epochs, options.batch), options.out or Path(f"{options.model}.png")
+    runs, path = (
+        compare(model, training, test, options.epochs, options.batch),
+        options.out or Path(f"{options.model}.png"),
+    )
     path.with_suffix(".json").write_text(json.dumps(runs))
     plot(runs, path)
     for label, run in runs.items():

@@ -30,7 +30,10 @@ TF32, FP32 = Precision(torch.float32, tf32=True), Precision(torch.float32)
 def launches(model, shape, precision, training, chip):
     children = [*model.features.named_children(), *(HEAD if isinstance(model, bbkernels.DenseNet) else [])]
     model.train(training)
-    chain, x = Chain(find_runs(children, False, Reader()), Reader()), torch.empty(shape, device="meta", requires_grad=True)
+    chain, x = (
+        Chain(find_runs(children, False, Reader()), Reader()),
+        torch.empty(shape, device="meta", requires_grad=True),
+    )
     backend = Backend(x.device, precision, chip)
     program = Program(chain.signer.sign(chain.tensors()), Described.of(x), backend, grad=training)
     recordings = [backend.record(op.forward_schedule, op.input_layouts) for op in program.ops]
@@ -39,7 +42,9 @@ def launches(model, shape, precision, training, chip):
     if program.tracked:
         inputs = [op.output_layouts["affines"] for op in program.ops]
         inputs += [Described.of(chain.tensors()[slot]).layout for slot in program._running_slots]
-        recordings.append(backend.record(lambda k, tensors: program.update_schedule(program.tracked, k, tensors), inputs))
+        recordings.append(
+            backend.record(lambda k, tensors: program.update_schedule(program.tracked, k, tensors), inputs)
+        )
     return [work for recording in recordings for work in recording.work if isinstance(work, Launch)]
 
 
@@ -47,7 +52,12 @@ def cases(everything):
     with torch.device("meta"):
         densenet = bbkernels.DenseNet121()
         narrow = bbkernels.DenseNet(12, (16, 16, 16), 24, drop_rate=0.2, stem="cifar")
-        others = [bbkernels.DenseNet161(), bbkernels.DenseNet(32, (4, 4), bottleneck=False), bbkernels.VGG16(), bbkernels.VGG11_BN()]
+        others = [
+            bbkernels.DenseNet161(),
+            bbkernels.DenseNet(32, (4, 4), bottleneck=False),
+            bbkernels.VGG16(),
+            bbkernels.VGG11_BN(),
+        ]
     yield densenet, (256, 3, 224, 224), BF16
     if everything:
         yield densenet, (4096, 3, 224, 224), FP16  # 64-bit offsets
@@ -62,10 +72,16 @@ def main(capability, everything):
     for model, shape, precision in cases(everything):
         work += [launch for training in (False, True) for launch in launches(model, shape, precision, training, chip)]
     kernels = dict(zip(compile_all(work, capability), work, strict=True))
-    too_large = [(launch.name, launch.constants, kernel.metadata.shared) for kernel, launch in kernels.items() if kernel.metadata.shared > chip.shared_memory]
+    too_large = [
+        (launch.name, launch.constants, kernel.metadata.shared)
+        for kernel, launch in kernels.items()
+        if kernel.metadata.shared > chip.shared_memory
+    ]
     assert not too_large, too_large
     for kernel, launch in kernels.items():
-        if launch.constants.get("MATH") == "bf16" and launch.name.endswith(("conv", "conv_backward", "weight_gradient")):
+        if launch.constants.get("MATH") == "bf16" and launch.name.endswith(
+            ("conv", "conv_backward", "weight_gradient")
+        ):
             assert "mma" in kernel.asm["ptx"], f"{launch.name} does not use the tensor cores"
     print(f"{len(kernels)} kernels compile for sm_{capability}")
 

@@ -72,7 +72,9 @@ def results(model, x, loss=projection):
 def assert_like_stock(model, x, function=results):
     """`function(model, x)` gives, fused, what a copy of the model gives unfused; so do their buffers."""
     twin = copy.deepcopy(model)
-    assert_close((function(model, x), dict(model.named_buffers())), (stock(function, twin, x), dict(twin.named_buffers())))
+    assert_close(
+        (function(model, x), dict(model.named_buffers())), (stock(function, twin, x), dict(twin.named_buffers()))
+    )
 
 
 def unfused(model, x):

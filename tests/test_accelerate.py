@@ -33,10 +33,14 @@ def assert_accelerates(model, x, runs):
     assert_close(list(model.buffers()), list(twin.buffers()))
 
 
+def stage(inputs, outputs):
+    conv = nn.Conv2d(inputs, outputs, 3, padding="same")
+    return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2))
+
+
 class HandWritten(nn.Module):
     def __init__(self):
         super().__init__()
-        stage = lambda a, b: nn.Sequential(nn.Conv2d(a, b, 3, padding="same"), nn.BatchNorm2d(b), nn.ReLU(), nn.MaxPool2d(2))  # noqa: E731
         self.body, self.head = nn.Sequential(stage(3, 8), stage(8, 16)), nn.Sequential(nn.Linear(256, 4), nn.ReLU())
 
     def forward(self, x):
@@ -164,7 +168,10 @@ def test_grad_cam():
 
 @third_party
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(("method", "mode"), [("IntegratedGradients", "strict"), ("Saliency", "strict"), ("GuidedBackprop", "auto"), ("DeepLift", "auto")])
+@pytest.mark.parametrize(
+    ("method", "mode"),
+    [("IntegratedGradients", "strict"), ("Saliency", "strict"), ("GuidedBackprop", "auto"), ("DeepLift", "auto")],
+)
 def test_captum(method, mode):
     import captum.attr
 

@@ -18,7 +18,9 @@ NETWORKS = {
     "growth 48": (lambda: small_densenet(growth_rate=48, block_config=(2,), num_init_features=96), (3, 3, 33, 29)),
     "recomputing": (lambda: small_densenet(growth_rate=32, memory_efficient=True), (4, 3, 45, 38)),
     "plain and odd": (
-        lambda: small_densenet(growth_rate=7, num_init_features=9, bottleneck=False, compression=0.7, stem="cifar", in_channels=1),
+        lambda: small_densenet(
+            growth_rate=7, num_init_features=9, bottleneck=False, compression=0.7, stem="cifar", in_channels=1
+        ),
         (4, 1, 11, 15),
     ),
     "block": (lambda: trained(DenseBlock(3, 24, growth_rate=16)), (3, 24, 9, 7)),
@@ -109,7 +111,9 @@ SCHEDULES = {
     "transition": lambda: Transition(2, 3),
     "vgg": lambda: bbkernels.make_layers([3, 2, "M", (2, 1)], in_channels=2),
     "vgg-bn": lambda: bbkernels.make_layers([3, "M", 2], True, in_channels=2),
-    "conv into block": lambda: FusedSequential(nn.Conv2d(2, 2, 1), nn.ReLU(), DenseBlock(1, 2, 1, 2), nn.Conv2d(4, 2, 1)),
+    "conv into block": lambda: FusedSequential(
+        nn.Conv2d(2, 2, 1), nn.ReLU(), DenseBlock(1, 2, 1, 2), nn.Conv2d(4, 2, 1)
+    ),
 }
 
 

@@ -54,7 +54,9 @@ def test_the_incoming_gradient_is_never_written(x):
     assert torch.equal(gradient, before)
 
 
-@pytest.mark.parametrize("trainable", ["norm", "conv", "bias", "denseblock2", "denselayer2.conv2", "features.conv0", "5.bias", "classifier"])
+@pytest.mark.parametrize(
+    "trainable", ["norm", "conv", "bias", "denseblock2", "denselayer2.conv2", "features.conv0", "5.bias", "classifier"]
+)
 def test_any_subset_of_weights_trains(model, x, trainable):
     for name, weight in model.named_parameters():
         weight.requires_grad_(trainable in name or name == "7.weight")
@@ -92,7 +94,9 @@ def test_checkpointing(model, x, reentrant):
 
 def test_offloading_that_loses_strides(model, x):
     def step(model, x):
-        with torch.autograd.graph.saved_tensors_hooks(lambda t: (t.device, t.detach().cpu().contiguous()), lambda pair: pair[1].to(pair[0])):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: (t.device, t.detach().cpu().contiguous()), lambda pair: pair[1].to(pair[0])
+        ):
             return results(model, x)
 
     assert_like_stock(model.to(memory_format=torch.channels_last), x, step)
@@ -138,7 +142,9 @@ def test_gradient_penalty(model, x):
 
 
 def test_a_vectorized_jacobian(x):
-    assert_like_stock(small_densenet().eval(), x, lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True))
+    assert_like_stock(
+        small_densenet().eval(), x, lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True)
+    )
 
 
 def dual(model, x):

@@ -12,7 +12,11 @@ from bbkernels.nn import DenseBlock
 
 CASES = {
     "channels of the image": (small_densenet, lambda: randn(2, 4, 32, 32), "3 channels, but got 4"),
-    "channels of a block": (lambda: trained(DenseBlock(2, 8)), lambda: randn(2, 9, 4, 4), "8 channels got an input with 9"),
+    "channels of a block": (
+        lambda: trained(DenseBlock(2, 8)),
+        lambda: randn(2, 9, 4, 4),
+        "8 channels got an input with 9",
+    ),
     "dtype": (small_densenet, lambda: randn(2, 3, 32, 32, dtype=torch.float16), "should be the same"),
     "dtype of a norm": (lambda: trained(DenseBlock(1, 8)).half(), lambda: randn(2, 8, 4, 4), "float16 got an input in"),
     "integers": (small_densenet, lambda: randn(2, 3, 32, 32).to(torch.uint8), "uint8"),

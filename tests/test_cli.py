@@ -35,7 +35,9 @@ def test_verify_exits_with_whether_the_kernels_match(run, broken, monkeypatch, f
     monkeypatch.setattr(verify, "load_model", lambda *_: small_densenet())
     if broken:
         average = Fused.average
-        monkeypatch.setattr(Fused, "average", lambda k, x, before, *rest: average(k, x, type(before)(before.affine), *rest))
+        monkeypatch.setattr(
+            Fused, "average", lambda k, x, before, *rest: average(k, x, type(before)(before.affine), *rest)
+        )
     status, printed = run("verify")
     assert (status, "MISMATCH" in printed) == (int(broken), broken)
     assert "chelsea: class" in printed

@@ -54,7 +54,18 @@ def test_fine_tuning_leaves_the_norms_alone():
 @pytest.mark.parametrize("flags", [[], ["--fsdp"]])
 def test_torchrun(flags):
     processes = str(torch.cuda.device_count() or 2)
-    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", processes]
-    printed = subprocess.check_output([*command, EXAMPLES / "distributed.py", *flags], env=os.environ | {"TRITON_INTERPRET": "0"}, text=True)
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr",
+        "127.0.0.1",
+        "--nproc-per-node",
+        processes,
+    ]
+    printed = subprocess.check_output(
+        [*command, EXAMPLES / "distributed.py", *flags], env=os.environ | {"TRITON_INTERPRET": "0"}, text=True
+    )
     losses = [float(line.split()[-1]) for line in printed.splitlines() if line.startswith("step")]
     assert losses[-1] < losses[0]

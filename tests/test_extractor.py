@@ -22,7 +22,10 @@ def by_hooks(model, names, x):
     ("build", "names"),
     [
         (small_vgg, ["8", "1", "2", "4"]),
-        (small_densenet, ["features.relu0", "features.denseblock1", "features.transition1.conv", "features.transition1", "features"]),
+        (
+            small_densenet,
+            ["features.relu0", "features.denseblock1", "features.transition1.conv", "features.transition1", "features"],
+        ),
     ],
 )
 @pytest.mark.parametrize("channels_last", [False, True])

@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from helpers import DEVICE, assert_close, assert_like_stock, kernels_of, randn, small_densenet, small_vgg, stock, unfused
+from helpers import (
+    DEVICE,
+    assert_close,
+    assert_like_stock,
+    kernels_of,
+    randn,
+    small_densenet,
+    small_vgg,
+    stock,
+    unfused,
+)
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
@@ -100,7 +110,10 @@ def test_a_hook_on_a_container_leaves_it_fused(model, x, name):
 def test_global_hooks_see_every_module_and_no_others(model, x):
     def calls(mode):
         seen = []
-        with bbkernels.fusion(mode), nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        with (
+            bbkernels.fusion(mode),
+            nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)),
+        ):
             model(x)
         return seen
 

@@ -93,8 +93,13 @@ def test_a_buffer_of_more_than_2_to_the_31_elements(hopper, monkeypatch):
     if torch.cuda.mem_get_info()[0] < 36 * 2**30:
         pytest.skip("needs 36 GiB")
     chip = chip_of(DEVICE)
-    monkeypatch.setattr(dispatch, "chip_of", lambda _: dataclasses.replace(chip, hopper_kernels=hopper and chip.hopper_kernels))
-    block, few = trained(DenseBlock(1, 1024)).bfloat16(), randn(2, 1024, 56, 56, dtype=torch.bfloat16, channels_last=True)
+    monkeypatch.setattr(
+        dispatch, "chip_of", lambda _: dataclasses.replace(chip, hopper_kernels=hopper and chip.hopper_kernels)
+    )
+    block, few = (
+        trained(DenseBlock(1, 1024)).bfloat16(),
+        randn(2, 1024, 56, 56, dtype=torch.bfloat16, channels_last=True),
+    )
 
     def last_two(x):
         out = block(x.requires_grad_())

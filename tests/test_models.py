@@ -9,7 +9,19 @@ import sys
 import pytest
 import torch
 import torchvision
-from helpers import DEVICE, assert_accurate, assert_close, assert_like_stock, randn, results, small_densenet, small_vgg, stock, trained, unfused
+from helpers import (
+    DEVICE,
+    assert_accurate,
+    assert_close,
+    assert_like_stock,
+    randn,
+    results,
+    small_densenet,
+    small_vgg,
+    stock,
+    trained,
+    unfused,
+)
 from torch import nn
 
 import bbkernels
@@ -155,7 +167,10 @@ def test_a_module_used_twice():
 
 @pytest.mark.parametrize("memory_efficient", [False, True])
 def test_dropout_is_fused_seeded_and_repeats_in_the_backward_pass(memory_efficient):
-    block, x = trained(DenseBlock(2, 8, growth_rate=32, drop_rate=0.25, memory_efficient=memory_efficient)), randn(4, 8, 9, 9)
+    block, x = (
+        trained(DenseBlock(2, 8, growth_rate=32, drop_rate=0.25, memory_efficient=memory_efficient)),
+        randn(4, 8, 9, 9),
+    )
     torch.manual_seed(1)
     out, gradients = results(block, x)
     assert (out[:, 8:] == 0).float().mean().item() == pytest.approx(0.25, abs=0.02)
@@ -195,7 +210,9 @@ def test_weights_that_start_anywhere_in_a_flat_buffer():
     x = randn(2, 3, 32, 32, dtype=torch.float16)
     before = results(model, x)
     for weight in model.features.parameters():
-        weight.data = weight.new_empty(weight.numel() + 1).as_strided(weight.shape, weight.stride(), 1).copy_(weight.data)
+        weight.data = (
+            weight.new_empty(weight.numel() + 1).as_strided(weight.shape, weight.stride(), 1).copy_(weight.data)
+        )
     torch.testing.assert_close(results(model, x), before, rtol=0, atol=0)
 
 
@@ -203,11 +220,18 @@ def test_far_less_is_saved_for_the_backward_pass(poisoned_memory):
     poisoned_memory.undo()
     x = randn(2, 3, 64, 64)
     plain, recomputing = (small_densenet(block_config=(8, 8), memory_efficient=flag) for flag in (False, True))
-    assert saved_bytes(recomputing, x, "strict") * 1.5 < saved_bytes(plain, x, "strict") < saved_bytes(plain, x, "off") / 2.5
+    assert (
+        saved_bytes(recomputing, x, "strict") * 1.5
+        < saved_bytes(plain, x, "strict")
+        < saved_bytes(plain, x, "off") / 2.5
+    )
 
 
 def test_memory_efficient_brings_the_shared_buffer_to_any_device():
-    model, x = small_densenet(block_config=(8,), memory_efficient=True).cpu().double(), torch.randn(2, 3, 32, 32).double()
+    model, x = (
+        small_densenet(block_config=(8,), memory_efficient=True).cpu().double(),
+        torch.randn(2, 3, 32, 32).double(),
+    )
     with pytest.raises(bbkernels.FusionError, match="shared buffer"):
         model(x)
     with bbkernels.fusion("auto"):

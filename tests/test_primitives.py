@@ -28,7 +28,18 @@ from bbkernels.kernels.primitives import (
 from bbkernels.kernels.recording import Layout
 
 CHIP = chip_of(DEVICE)
-RULES = ("conv", "thin_conv", "conv_backward", "weight_gradient", "pointwise", "unpool", "merge", "merge_sums", "unpack", "pack")
+RULES = (
+    "conv",
+    "thin_conv",
+    "conv_backward",
+    "weight_gradient",
+    "pointwise",
+    "unpool",
+    "merge",
+    "merge_sums",
+    "unpack",
+    "pack",
+)
 SMALL_GPU = Chip(90, 2, 232448)
 
 
@@ -51,7 +62,9 @@ class Subject:
         chip = dataclasses.replace(CHIP, hopper_kernels=self.name == "hopper")
         if self.name == "small gpu":
             chip = dataclasses.replace(chip, processors=SMALL_GPU.processors)
-        recording = Backend(DEVICE, Precision(self.dtype, tf32=bool(self.tf32)), chip).record(schedule, [Layout.of(x) for x in inputs])
+        recording = Backend(DEVICE, Precision(self.dtype, tf32=bool(self.tf32)), chip).record(
+            schedule, [Layout.of(x) for x in inputs]
+        )
         names = [work.name for work in recording.work]
         if self.name in ("hopper", "cudnn"):
             assert any(name.startswith(expected or self.name) for name in names), names
@@ -148,7 +161,12 @@ def check_conv(subject, shape, outputs, size, mode, margin=8, stride=1, expected
         partials = k.conv(buffer[:, :inputs], Activation(before, True) if "norm" in mode else IDENTITY, filter, sink)
         return {"out": out, "statistics": partials and statistics(k, partials)}
 
-    operands = subject.weight(outputs, inputs, size), randn(outputs, dtype=subject.dtype), affine(inputs), affine(outputs)
+    operands = (
+        subject.weight(outputs, inputs, size),
+        randn(outputs, dtype=subject.dtype),
+        affine(inputs),
+        affine(outputs),
+    )
     subject.check(schedule, buffer, *operands, expected=expected)
 
 
@@ -175,13 +193,18 @@ def test_stem(subject, shape):
 
 
 @subjects("triton", "hopper")
-@pytest.mark.parametrize(("inputs", "outputs", "size", "mode"), [(3, 64, 7, ""), (128, 32, 3, "norm"), (64, 128, 1, "norm"), (64, 64, 3, "relu")])
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "size", "mode"),
+    [(3, 64, 7, ""), (128, 32, 3, "norm"), (64, 128, 1, "norm"), (64, 64, 3, "relu")],
+)
 def test_nan_reaches_exactly_the_outputs_whose_window_holds_it(subject, inputs, outputs, size, mode):
     check_conv(subject, (2, inputs, 12, 14), outputs, size, mode, 0, 2 if size == 7 else 1, poison=True)
 
 
 @subjects("hopper")
-@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 7, 7), (5, 14, 14), (40, 28, 28), (9, 56, 56), (2, 13, 117), (1, 300, 2)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (3, 7, 7), (5, 14, 14), (40, 28, 28), (9, 56, 56), (2, 13, 117), (1, 300, 2)]
+)
 @pytest.mark.parametrize(("inputs", "outputs", "size"), [(128, 32, 3), (224, 128, 1)])
 def test_dense_convs_of_any_size(subject, shape, inputs, outputs, size):
     check_conv(subject, (shape[0], inputs, *shape[1:]), outputs, size, "norm measure")
@@ -217,7 +240,9 @@ def check_stack(subject, shape, layers, pool, winners=False, expected=None, norm
         else:
             convs[-1] = (convs[-1][0], IDENTITY)
         out, won = k.image(out_shape), k.image(out_shape, torch.uint8) if winners else None
-        k.conv_stack(x, IDENTITY if pool else Activation(before, True), convs, Pool(pool, won) if pool else None, Sink(out))
+        k.conv_stack(
+            x, IDENTITY if pool else Activation(before, True), convs, Pool(pool, won) if pool else None, Sink(out)
+        )
         return {"out": out, "winners": won}
 
     tensors = [t for weight in weights for t in (weight, affine(len(weight)), randn(len(weight), dtype=subject.dtype))]
@@ -235,7 +260,9 @@ def test_whole_dense_layer(subject, shape):
 
 
 @subjects("hopper")
-@pytest.mark.parametrize("shape", [(70, 992, 14, 14), (40, 160, 28, 28), (9, 64, 56, 56), (2, 72, 130, 117), (1, 64, 3, 9000)])
+@pytest.mark.parametrize(
+    "shape", [(70, 992, 14, 14), (40, 160, 28, 28), (9, 64, 56, 56), (2, 72, 130, 117), (1, 64, 3, 9000)]
+)
 def test_whole_dense_layer_over_many_rounds(subject, shape):
     check_stack(subject, shape, [(128, 1), (32, 3)], None, expected="hopper_dense_layer")
 
@@ -285,7 +312,13 @@ def check_conv_backward(subject, shape, outputs, size, mode, margin=8, stride=1,
             sums = k.conv_backward(gradient, filter, into, weight_gradient)
         return {"input": out, "weight": weight_gradient} | ({} if sums is None else finished(k, sums, table))
 
-    images = subject.image(*out_shape), subject.image(*out_shape), randn(outputs, 2), subject.image(*wide), subject.image(*wide)
+    images = (
+        subject.image(*out_shape),
+        subject.image(*out_shape),
+        randn(outputs, 2),
+        subject.image(*wide),
+        subject.image(*wide),
+    )
     subject.check(schedule, *images, weight, affine(inputs), expected=expected)
 
 
@@ -319,14 +352,17 @@ def test_dense_backward_of_any_size(subject, shape, inputs, outputs, size, mode)
 
 @subjects("hopper", "cudnn")
 @pytest.mark.parametrize(
-    ("shape", "outputs", "mode"), [((3, 64, 33, 19), 64, "relu"), ((9, 64, 48, 56), 128, ""), ((7, 128, 64, 40), 128, "norm")]
+    ("shape", "outputs", "mode"),
+    [((3, 64, 33, 19), 64, "relu"), ((9, 64, 48, 56), 128, ""), ((7, 128, 64, 40), 128, "norm")],
 )
 def test_wide_conv_backward(subject, shape, outputs, mode):
     check_conv_backward(subject, shape, outputs, 3, mode, margin=0)
 
 
 @subjects("triton")
-@pytest.mark.parametrize(("size", "norm", "relu"), [(3, True, True), (2, False, True), (2, True, False), (3, False, False)])
+@pytest.mark.parametrize(
+    ("size", "norm", "relu"), [(3, True, True), (2, False, True), (2, True, False), (3, False, False)]
+)
 def test_max_pool_and_its_gradient_with_ties_and_nan(subject, size, norm, relu):
     shape, pooled = (2, 24, 9, 12), (2, 24, (7 + size) // 2, 6)
     x = subject.image(*shape).round()
@@ -337,7 +373,9 @@ def test_max_pool_and_its_gradient_with_ties_and_nan(subject, size, norm, relu):
         out, winners, back = k.image(pooled), k.image(pooled, torch.uint8), k.image(shape)
         partials = k.max_pool(x, Activation(table, relu), size, Sink(out, measure=True), winners)
         sums = k.max_pool_backward(gradient, winners, size, GradientSink(shape, back, x, Activation(table), sums=True))
-        return {"out": out, "winners": winners, "back": back, "statistics": statistics(k, partials)} | finished(k, sums, table)
+        return {"out": out, "winners": winners, "back": back, "statistics": statistics(k, partials)} | finished(
+            k, sums, table
+        )
 
     subject.check(schedule, x, subject.image(*pooled), affine(24))
 

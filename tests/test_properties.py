@@ -6,8 +6,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import bbkernels
-from bbkernels.kernels.hopper_rules import ROUND_PIXELS, WIDEST_STRIP, walk
 from bbkernels.kernels.chip import Chip
+from bbkernels.kernels.hopper_rules import ROUND_PIXELS, WIDEST_STRIP, walk
 from bbkernels.kernels.plan import pack_arena
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -59,7 +59,9 @@ def test_buffers_that_are_alive_together_never_overlap(buffers):
     lives = {i: (first, first + length) for i, (_, first, length) in enumerate(buffers)}
     offsets, total = pack_arena({i: size for i, (size, _, _) in enumerate(buffers)}, lives)
     for time in range(20):
-        alive = sorted((offsets[i], offsets[i] + buffers[i][0]) for i, (first, last) in lives.items() if first <= time <= last)
+        alive = sorted(
+            (offsets[i], offsets[i] + buffers[i][0]) for i, (first, last) in lives.items() if first <= time <= last
+        )
         assert all(end <= start for (_, end), (start, _) in zip(alive, [*alive[1:], (total, 0)], strict=False))
 
 

@@ -12,7 +12,9 @@ import bbkernels
 from bbkernels.ops import library
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
-every_model = pytest.mark.parametrize("build", [small_densenet, lambda: small_vgg()[:-1], lambda: small_vgg(batch_norm=True)])
+every_model = pytest.mark.parametrize(
+    "build", [small_densenet, lambda: small_vgg()[:-1], lambda: small_vgg(batch_norm=True)]
+)
 
 
 @pytest.fixture(autouse=True)

@@ -30,7 +30,9 @@ def without_counters(state):
 
 FORMS = {
     "plain": lambda state: state,
-    "old": lambda state: rekeyed(without_counters(state), lambda key: re.sub(r"(layer\d+\.\w+)([12])\.", r"\1.\2.", key)),
+    "old": lambda state: rekeyed(
+        without_counters(state), lambda key: re.sub(r"(layer\d+\.\w+)([12])\.", r"\1.\2.", key)
+    ),
     "DataParallel": lambda state: rekeyed(state, lambda key: f"module.{key}"),
     "compiled in DDP": lambda state: rekeyed(state, lambda key: f"_orig_mod.module.{key}"),
     "compiled features": lambda state: rekeyed(state, lambda key: key.replace("features.", "features._orig_mod.")),
@@ -64,7 +66,9 @@ def test_a_mismatch_names_the_keys_and_loads_nothing(state):
     model = bbkernels.DenseNet121()
     before = {key: value.clone() for key, value in model.state_dict().items()}
     broken = {key: value for key, value in state.items() if key != "features.norm5.bias"} | {"extra": torch.ones(1)}
-    with pytest.raises(RuntimeError, match=r"(?s)missing: features.norm5.bias.*unexpected: extra.*classifier.weight is \[14"):
+    with pytest.raises(
+        RuntimeError, match=r"(?s)missing: features.norm5.bias.*unexpected: extra.*classifier.weight is \[14"
+    ):
         Checkpoint("file", broken).load_into(model)
     assert_holds(model, before)
 
@@ -86,7 +90,14 @@ def test_a_missing_file_is_named(name):
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"weights": IMAGENET}, {"weights": "DEFAULT"}, {"weights": "IMAGENET1K_V1"}, {"pretrained": True}, {"weights": True}]
+    "keywords",
+    [
+        {"weights": IMAGENET},
+        {"weights": "DEFAULT"},
+        {"weights": "IMAGENET1K_V1"},
+        {"pretrained": True},
+        {"weights": True},
+    ],
 )
 def test_torchvisions_names_go_through_torchvision(keywords, state, monkeypatch):
     asked = []
@@ -104,7 +115,9 @@ def test_weights_of_another_model_or_of_none():
 
 
 @pytest.mark.download
-@pytest.mark.parametrize(("name", "score"), [("densenet121", 0.662), pytest.param("vgg16", 0.582, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("name", "score"), [("densenet121", 0.662), pytest.param("vgg16", 0.582, marks=pytest.mark.slow)]
+)
 def test_the_pretrained_model_sees_an_egyptian_cat(name, score):
     model = getattr(bbkernels, name)(weights=f"timm/{name}.tv_in1k").to(DEVICE).eval()
     with torch.no_grad():

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.mode import fusion
 from ..kernels.backend import convolutions_allow_tf32
+from ..nn.mode import fusion
 
 ROUNDINGS = 4
 
@@ -36,7 +36,9 @@ class Verdict:
         return self.ours <= 2 * self.stock + self.floor
 
     def __str__(self) -> str:
-        return f"{self.name:22} error {self.ours:.1e}, PyTorch's {self.stock:.1e}  {'ok' if self.passed else 'MISMATCH'}"
+        return (
+            f"{self.name:22} error {self.ours:.1e}, PyTorch's {self.stock:.1e}  {'ok' if self.passed else 'MISMATCH'}"
+        )
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
@@ -49,7 +51,9 @@ def projection(out: Tensor) -> Tensor:
     return (out * noise.to(out)).sum()
 
 
-def observe(model: nn.Module, x: Tensor, dtype: torch.dtype | None, loss: Callable[[Tensor], Tensor] | None) -> dict[str, Tensor]:
+def observe(
+    model: nn.Module, x: Tensor, dtype: torch.dtype | None, loss: Callable[[Tensor], Tensor] | None
+) -> dict[str, Tensor]:
     """One call's results. ReLUs flip between precisions, so all the weights' gradients count as one."""
     x = x.detach().requires_grad_(x.requires_grad)
     with autocast(x.device, dtype), torch.set_grad_enabled(loss is not None):
@@ -67,7 +71,11 @@ def observe(model: nn.Module, x: Tensor, dtype: torch.dtype | None, loss: Callab
 
 
 def judge(
-    model: nn.Module, x: Tensor, dtype: torch.dtype | None = None, loss: Callable[[Tensor], Tensor] | None = None, mode: str = "strict"
+    model: nn.Module,
+    x: Tensor,
+    dtype: torch.dtype | None = None,
+    loss: Callable[[Tensor], Tensor] | None = None,
+    mode: str = "strict",
 ) -> tuple[Tensor, list[Verdict]]:
     """Our flattened output, and a verdict on each result. `dtype` is autocast's; a `loss` adds gradients."""
     with fusion(mode):

@@ -30,7 +30,7 @@ def report_memory(options: argparse.Namespace) -> None:
     print("Measuring speed needs a GPU. Without one, here is the memory that is saved for the backward pass")
     print(f"of {options.model}, for one {options.size}x{options.size} image in 16 bits:", flush=True)
     x = torch.randn(1, 3, options.size, options.size).half()
-    rows = [("PyTorch", "off", {}), ("bbkernels", "strict", {})]
+    rows: list[tuple[str, str, dict[str, bool]]] = [("PyTorch", "off", {}), ("bbkernels", "strict", {})]
     rows += [("bbkernels, memory_efficient", "strict", {"memory_efficient": True})] * options.model.startswith("dense")
     for name, mode, keywords in rows:
         size = saved_bytes(getattr(bbkernels, options.model)(**keywords).half(), x, mode)
@@ -40,13 +40,19 @@ def report_memory(options: argparse.Namespace) -> None:
 def race(case: Case, contenders: Iterable[str]) -> None:
     workload, results = Workload(case, torch.device("cuda", 0)), {}
     for contender in (progress := tqdm(contenders, leave=False)):
-        progress.set_description(f"{case}: {contender}" + " (compiling takes minutes)" * contender.startswith("compiled"))
+        progress.set_description(
+            f"{case}: {contender}" + " (compiling takes minutes)" * contender.startswith("compiled")
+        )
         results[contender] = measure(contender, workload)
     check_output(workload)
-    print(f"\n{case} on {torch.cuda.get_device_name()}\n{'':16}{'ms':>9}{'peak MiB':>10}{'first call s':>14}{'our speed-up':>14}")
+    print(f"\n{case} on {torch.cuda.get_device_name()}")
+    print(f"{'':16}{'ms':>9}{'peak MiB':>10}{'first call s':>14}{'our speed-up':>14}")
     for name, result in results.items():
         ratio = result.milliseconds / results["bbkernels"].milliseconds
-        print(f"{name:16}{result.milliseconds:9.2f}{result.peak_mib:10.0f}{result.first_call_seconds:14.1f}{ratio:13.2f}x", flush=True)
+        print(
+            f"{name:16}{result.milliseconds:9.2f}{result.peak_mib:10.0f}{result.first_call_seconds:14.1f}{ratio:13.2f}x",
+            flush=True,
+        )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -55,5 +61,8 @@ def run(options: argparse.Namespace) -> int:
         return 0
     contenders = [name for name in CONTENDERS if not (options.no_compile and name.startswith("compiled"))]
     for task in options.task or ("inference", "training"):
-        race(Case(options.model, task, options.batch, options.size, options.size, options.dtype, not options.nchw), contenders)
+        race(
+            Case(options.model, task, options.batch, options.size, options.size, options.dtype, not options.nchw),
+            contenders,
+        )
     return 0

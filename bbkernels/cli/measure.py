@@ -56,10 +56,14 @@ class Workload:
     with no optimizer. For an input gradient the model is cast, frozen and in eval mode, and
     so it is for a perceptual loss, the squared error of its last feature map at each scale."""
 
-    def __init__(self, case: Case, device: torch.device, model: nn.Module | None = None) -> None:
+    def __init__(self, case: Case, device: torch.device, model: Any = None) -> None:
         self.case, self.device, dtype = case, device, DTYPES[case.dtype]
-        training, layout = case.task == "training", torch.channels_last if case.channels_last else torch.contiguous_format
-        stored, self.autocast = (torch.float32, dtype) if training else (dtype, None)
+        training, layout = (
+            case.task == "training",
+            torch.channels_last if case.channels_last else torch.contiguous_format,
+        )
+        stored = torch.float32 if training else dtype
+        self.autocast = dtype if training else None
         torch.manual_seed(0)
         with device:
             options = {"memory_efficient": True} if case.memory_efficient else {}
@@ -104,7 +108,9 @@ def check_output(workload: Workload) -> None:
             with bbkernels.fusion(mode):
                 outputs.append(model.eval()(workload.x))
     model.train(training)
-    ours, stock = (torch.cat([t.flatten() for t in (out.values() if isinstance(out, dict) else [out])]) for out in outputs)
+    ours, stock = (
+        torch.cat([t.flatten() for t in (out.values() if isinstance(out, dict) else [out])]) for out in outputs
+    )
     if not relative_error(ours, stock) < 0.05:
         raise RuntimeError(f"{workload.case}: our output is {relative_error(ours, stock):.1e} away from PyTorch's")
 
@@ -174,7 +180,9 @@ def milliseconds(step: Callable[[], Any], duration: float, rounds: Rounds = medi
     return 1e3 * rounds(lambda: seconds(step, calls))
 
 
-def measure(contender: str, workload: Workload, duration: float = 1.0, rounds: Rounds = median_of_rounds) -> Measurement:
+def measure(
+    contender: str, workload: Workload, duration: float = 1.0, rounds: Rounds = median_of_rounds
+) -> Measurement:
     with contending(contender, workload):
         step, peak, first = warm_up(contender, workload)
         return Measurement(milliseconds(step, duration, rounds), peak, first)

@@ -40,7 +40,9 @@ def load_model(name: str, weights: str | None) -> nn.Module:
     try:
         model: nn.Module = getattr(bbkernels, name)(weights=source)
     except Exception as error:
-        raise RuntimeError(f"Cannot load {source}: {error}\nFor seeded weights, which need no download, pass --weights none") from error
+        raise RuntimeError(
+            f"Cannot load {source}: {error}\nFor seeded weights, which need no download, pass --weights none"
+        ) from error
     return model
 
 
@@ -53,7 +55,11 @@ def run(options: argparse.Namespace) -> int:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     x, model = load_photos(options.photos).to(device), load_model(options.model, options.weights).to(device)
-    print(f"{options.model} on {describe(device)}.", "" if on_gpu else "There is no GPU, so this takes about a minute.", flush=True)
+    print(
+        f"{options.model} on {describe(device)}.",
+        "" if on_gpu else "There is no GPU, so this takes about a minute.",
+        flush=True,
+    )
 
     logits, verdicts = judge(model.eval(), x)
     for name, scores in zip(options.photos or ["chelsea"], logits.view(len(x), -1).softmax(1), strict=True):
@@ -67,6 +73,8 @@ def run(options: argparse.Namespace) -> int:
     batch = F.interpolate(torch.cat([x[:1], x[:1].flip(3), x[-1:].flip(2), -x[-1:]]), size, mode="area")
     for module in model.modules():
         module.training = not isinstance(module, nn.Dropout)
-    passed &= report(f"A training step in {str(dtype).removeprefix('torch.')}", judge(model, batch, dtype, projection)[1])
+    passed &= report(
+        f"A training step in {str(dtype).removeprefix('torch.')}", judge(model, batch, dtype, projection)[1]
+    )
     print("All match." if passed else "MISMATCH: an error is more than twice PyTorch's.")
     return 0 if passed else 1

@@ -46,7 +46,7 @@ def interpreting() -> bool:
 def chip_of(device: torch.device) -> Chip:
     if interpreting():
         return INTERPRETER
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     capability = gpu.major * 10 + gpu.minor
     hopper = capability == 90 and native.why_unavailable() is None
     return Chip(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin, hopper)

@@ -68,9 +68,7 @@ def variant_of(launch: Launch, capability: int) -> Variant:
         elif isinstance(value, View) and type(launch.arguments[path[0]]) is not tuple:
             factors.append((path, max(value.alignment, value.layout.dtype.itemsize)))
     types = map_leaves(type_of, launch.arguments)
-    return Variant(
-        launch.kernel, types, tuple(constants), tuple(factors), launch.warps, launch.stages, capability
-    )
+    return Variant(launch.kernel, types, tuple(constants), tuple(factors), launch.warps, launch.stages, capability)
 
 
 def build(variant: Variant) -> CompiledKernel:

@@ -1,15 +1,16 @@
 """Gives wide convolutions to cuDNN, where the rules say that it is faster than our Triton kernels."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from . import jobs, tiles
-from .fused import MATH, Fused
+from .fused import Fused
 from .primitives import IDENTITY, Activation, Filter, GradientSink, Partials, Sink, channels_last_strides, pixels
+from .recorder import MATH
 from .tiles import Problem
 
 
@@ -19,18 +20,19 @@ def cudnn_conv(x: Tensor, weight: Tensor) -> Tensor:
 
 def cudnn_conv_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     pad = weight.shape[2] // 2
-    return torch.cudnn_convolution_relu(x, weight, None if bias is None else bias.to(x.dtype), (1, 1), (pad, pad), (1, 1), 1)
+    return torch.cudnn_convolution_relu(
+        x, weight, None if bias is None else bias.to(x.dtype), (1, 1), (pad, pad), (1, 1), 1
+    )
 
 
 def cudnn_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
-    return F.grad.conv2d_weight(x, weight.shape, gradient, padding=weight.shape[2] // 2)
+    return conv2d_weight(x, weight.shape, gradient, padding=weight.shape[2] // 2)
 
 
 def is_dense(x: Tensor) -> bool:
     return x.stride(3) == x.shape[1]
 
 
-@dataclass
 class WithCudnn(Fused):
     def _prefers_cudnn(self, x: Tensor, outputs: int, filter: Filter) -> bool:
         problem = Problem(pixels(x.shape), x.shape[1], outputs, filter.size**2, self.math)
@@ -52,14 +54,16 @@ class WithCudnn(Fused):
             return super().conv(x, before, filter, out)
         self.math = MATH[self.dtype]  # cuDNN rounds to TF32 by itself
         x, weight = self._dense(x, before), self._channels_last(filter.weight, False)
-        direct = is_dense(out.tensor) and out.tensor.dtype == self.dtype and out.after.affine is None and not out.dropout
+        direct = (
+            is_dense(out.tensor) and out.tensor.dtype == self.dtype and out.after.affine is None and not out.dropout
+        )
         if direct and out.after.relu:
             self.recording.call(cudnn_conv_relu, self.label, out.tensor, x, weight, filter.bias)
         elif direct and filter.bias is None:
             self.recording.call(cudnn_conv, self.label, out.tensor, x, weight)
         else:
             bare = self._call(cudnn_conv, out.tensor.shape, self.dtype, x, weight)
-            return self.average(bare, IDENTITY, 1, out, bias=filter.bias)  # type: ignore[no-any-return]
+            return self.average(bare, IDENTITY, 1, out, bias=filter.bias)
         return self.measure(out.tensor) if out.measure else None
 
     def _weight_gradient(self, gradient: Tensor, filter: Filter, x: Tensor, before: Activation, out: Tensor) -> None:

@@ -36,7 +36,11 @@ def is_norm_relu(activation: Activation) -> bool:
 
 
 def is_plain(filter: Filter, size: int, outputs: int) -> bool:
-    return (filter.size, filter.weight.shape[0], filter.bias is None) == (size, outputs, True) and not filter.reads_image
+    return (filter.size, filter.weight.shape[0], filter.bias is None) == (
+        size,
+        outputs,
+        True,
+    ) and not filter.reads_image
 
 
 def with_pitch(x: Tensor | None) -> tuple[Tensor | None, int]:
@@ -53,7 +57,7 @@ class Hopper(WithCudnn):
         def fits(x: Tensor) -> bool:
             if x.dim() == 4 and (x.dtype != self.dtype or x.stride(3) % 8 or x.shape[1] % 8):
                 return False
-            return x.storage_offset() * x.itemsize % ALIGNMENT == 0
+            return int(x.storage_offset()) * x.itemsize % ALIGNMENT == 0
 
         return self.chip.hopper_kernels and self.dtype.itemsize == 2 and all(x is None or fits(x) for x in tensors)
 
@@ -66,7 +70,9 @@ class Hopper(WithCudnn):
         return int(self._backwards)
 
     def _forward_filter(self, filter: Filter) -> Tensor:
-        return self._packed(filter.weight, (jobs.image_layout if filter.reads_image else jobs.forward_layout)(filter.weight))
+        return self._packed(
+            filter.weight, (jobs.image_layout if filter.reads_image else jobs.forward_layout)(filter.weight)
+        )
 
     def _bias(self, filter: Filter) -> Tensor | None:
         if filter.bias is None or filter.bias.dtype == self.dtype:
@@ -82,7 +88,12 @@ class Hopper(WithCudnn):
 
     def _grows(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> bool:
         bare = is_norm_relu(before) and out.after.identity and not out.dropout
-        return bare and is_plain(filter, 3, GROWTH) and filter.weight.shape[1] == BOTTLENECK and self._takes(x, before.affine, out.tensor)
+        return (
+            bare
+            and is_plain(filter, 3, GROWTH)
+            and filter.weight.shape[1] == BOTTLENECK
+            and self._takes(x, before.affine, out.tensor)
+        )
 
     def _dense_layer(
         self, x: Tensor, before: Activation, narrowing: tuple[Filter, Activation] | None, growing: Filter, out: Sink
@@ -116,10 +127,20 @@ class Hopper(WithCudnn):
 
     def _is_dense_backward(self, gradient: Tensor, filter: Filter, into: GradientSink) -> bool:
         fits = is_plain(filter, 1, BOTTLENECK) or (is_plain(filter, 3, GROWTH) and not into.accumulate)
-        return fits and is_norm_relu(into.activation) and into.tensor is not None and self._takes(gradient, into.tensor, into.x)
+        return (
+            fits
+            and is_norm_relu(into.activation)
+            and into.tensor is not None
+            and self._takes(gradient, into.tensor, into.x)
+        )
 
     def _dense_backward(
-        self, gradient: Tensor, correction: Correction | None, filter: Filter, into: GradientSink, weight_gradient: Tensor | None
+        self,
+        gradient: Tensor,
+        correction: Correction | None,
+        filter: Filter,
+        into: GradientSink,
+        weight_gradient: Tensor | None,
     ) -> Tensor | None:
         batch, channels, height, width = into.shape
         splits = rules.splits(ceil_div(pixels(into.shape), 128), ceil_div(channels, 128), self.chip)
@@ -143,7 +164,9 @@ class Hopper(WithCudnn):
         fits = (filter.size, outputs) == (7, 64) and inputs <= jobs.PACKED_PIXEL and filter.bias is None
         return fits and out.after.identity and self._takes(out.tensor)
 
-    def _stem(self, x: Tensor, before: Activation, filter: Filter, pooled: Activation | None, out: Sink) -> Partials | None:
+    def _stem(
+        self, x: Tensor, before: Activation, filter: Filter, pooled: Activation | None, out: Sink
+    ) -> Partials | None:
         image, (batch, _, height, width) = self._pack_image(x, before, filter), filter.output_shape(x.shape)
         band, blocks = rules.stem_band(batch, out.tensor.shape[2], out.tensor.shape[3], pooled is not None, self.chip)
         partials, tables = self._partials(out, blocks)
@@ -189,8 +212,9 @@ class Hopper(WithCudnn):
             return super()._input_gradient(gradient, filter, into)
         splits, activation = self._halo_splits(into.shape, outputs), into.activation
         sums = self.table(2 * splits, outputs, 2) if into.sums else None
+        weight = self._packed(filter.weight, jobs.backward_layout(filter.weight))
         self._native(
-            "halo_conv", GRADIENT, *with_pitch(gradient), inputs, self._packed(filter.weight, jobs.backward_layout(filter.weight)),
+            "halo_conv", GRADIENT, *with_pitch(gradient), inputs, weight,
             outputs, None, activation.affine, int(activation.relu), *with_pitch(into.tensor), None,
             *with_pitch(None if activation.identity else into.x), sums, None,
             None, None, None, into.shape[0], *into.shape[2:], splits, self._turn(),
@@ -207,7 +231,11 @@ class Hopper(WithCudnn):
             return self._bottleneck(x, before, filter, out)
         if self._is_stem(filter, out):
             return self._stem(x, before, filter, None, out)
-        if self._is_halo(x.shape, x.shape[1], out.tensor.shape[1], filter) and self._takes(x, out.tensor) and not out.dropout:
+        if (
+            self._is_halo(x.shape, x.shape[1], out.tensor.shape[1], filter)
+            and self._takes(x, out.tensor)
+            and not out.dropout
+        ):
             return self._halo_forward(self._activated(x, before), None, filter, None, out)
         return super().conv(x, before, filter, out)
 
@@ -218,11 +246,28 @@ class Hopper(WithCudnn):
         pair, outputs = len(convs) == 2 and is_norm_relu(between), out.tensor.shape[1]
         if out.measure:
             return super().conv_stack(x, before, convs, pool, out)
-        if pair and not pool and is_plain(first, 1, BOTTLENECK) and self._grows(x, before, last, replace(out, after=after)):
+        if (
+            pair
+            and not pool
+            and is_plain(first, 1, BOTTLENECK)
+            and self._grows(x, before, last, replace(out, after=after))
+        ):
             return self._dense_layer(x, before, convs[0], last, out)
-        if pool and pool.size == 3 and pool.winners is None and len(convs) == 1 and is_norm_relu(after) and self._is_stem(last, out):
+        if (
+            pool
+            and pool.size == 3
+            and pool.winners is None
+            and len(convs) == 1
+            and is_norm_relu(after)
+            and self._is_stem(last, out)
+        ):
             return self._stem(x, before, last, after, out)
-        if pool and pool.size == 2 and self._takes(out.tensor) and self._is_halo(x.shape, last.weight.shape[1], outputs, last):
+        if (
+            pool
+            and pool.size == 2
+            and self._takes(out.tensor)
+            and self._is_halo(x.shape, last.weight.shape[1], outputs, last)
+        ):
             if len(convs) == 1 and self._takes(x):
                 return self._halo_forward(self._activated(x, before), None, last, pool, replace(out, after=after))
             from_image = first.weight.shape[0] == 64 and first.size == 3 and x.shape[1] <= jobs.PACKED_PIXEL
@@ -238,8 +283,17 @@ class Hopper(WithCudnn):
         return super().conv_backward(gradient, filter, into, weight_gradient)
 
     def corrected_conv_backward(
-        self, gradient: Tensor, correction: Correction, filter: Filter, into: GradientSink, weight_gradient: Tensor | None
+        self,
+        gradient: Tensor,
+        correction: Correction,
+        filter: Filter,
+        into: GradientSink,
+        weight_gradient: Tensor | None,
     ) -> Tensor | None:
-        if filter.size == 1 and self._is_dense_backward(gradient, filter, into) and self._takes(correction.x, correction.terms):
+        if (
+            filter.size == 1
+            and self._is_dense_backward(gradient, filter, into)
+            and self._takes(correction.x, correction.terms)
+        ):
             return self._dense_backward(gradient, correction, filter, into, weight_gradient)
         return super().corrected_conv_backward(gradient, correction, filter, into, weight_gradient)

@@ -58,7 +58,9 @@ def is_packed(order: FilterLayout) -> bool:
     """Whether the weight already lies as `order` would put it."""
     dense = order.inner == order.used_inner and order.columns == order.used_columns
     taps = order.rows == 1 or (order.row_stride, order.column_stride) == (order.columns * order.inner, order.inner)
-    return bool(dense and taps and order.inner_stride == 1 and order.outer_stride == order.rows * order.columns * order.inner)
+    return bool(
+        dense and taps and order.inner_stride == 1 and order.outer_stride == order.rows * order.columns * order.inner
+    )
 
 
 def forward_layout(weight: Tensor, inputs: int | None = None) -> FilterLayout:

@@ -112,7 +112,9 @@ def _in_plan(launches: Sequence[Launch], place: Place, chip: Chip, device: torch
 def from_extension(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Launcher:
     plan = _in_plan(launches, place, chip, device)
     if plan is not None:
-        return lambda tensors: plan.run(list(map(Tensor.data_ptr, tensors)), torch._C._cuda_getCurrentRawStream(device.index))
+        return lambda tensors: plan.run(
+            list(map(Tensor.data_ptr, tensors)), torch._C._cuda_getCurrentRawStream(device.index)
+        )
     each = [(from_extension if one.is_native else from_python)([one], place, chip, device) for one in launches]
 
     def run(tensors: list[Tensor]) -> None:

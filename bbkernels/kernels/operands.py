@@ -26,13 +26,19 @@ def activation(of: Activation) -> arguments.Activation:
 def windows(x: Tensor, size: int) -> arguments.Windows:
     """`x` under a square filter of stride 1 that keeps its size."""
     taps, pad = constexpr(size), constexpr((size - 1) // 2)
-    return arguments.Windows(rows(x), *x.shape[2:], Aligned(x.stride(2)), None, None, None, taps, taps, pad, pad)
+    return arguments.Windows(
+        rows(x), x.shape[2], x.shape[3], Aligned(x.stride(2)), None, None, None, taps, taps, pad, pad
+    )
 
 
 def aligned_windows(x: Tensor, size: int) -> arguments.Windows:
     """The same out to its `reach`, for a filter that is padded with zeros to match."""
     plain = windows(x, size)
-    return plain if reach(x) == x.shape[1] else plain._replace(rows=plain.rows._replace(channels=Aligned(reach(x))), used=x.shape[1])
+    return (
+        plain
+        if reach(x) == x.shape[1]
+        else plain._replace(rows=plain.rows._replace(channels=Aligned(reach(x))), used=x.shape[1])
+    )
 
 
 def image_windows(packed: Tensor, filter: Filter, out_shape: tuple[int, ...]) -> arguments.Windows:
@@ -40,7 +46,8 @@ def image_windows(packed: Tensor, filter: Filter, out_shape: tuple[int, ...]) ->
     channels, line = packed.shape[1], packed.stride(2)
     return arguments.Windows(
         arguments.Rows(packed, Aligned(filter.stride * channels), Aligned((filter.size + 1) * channels)),
-        *out_shape[2:],
+        height=out_shape[2],
+        width=out_shape[3],
         line=Aligned(line),
         image_step=Aligned(packed.stride(0)),
         row_step=Aligned(filter.stride * line),
@@ -57,8 +64,10 @@ def sink(out: Sink, partials: Partials | None) -> arguments.Sink:
         rows(out.tensor),
         None,
         activation(out.after),
-        *((out.dropout.keep, out.dropout.scale) if out.dropout else (None, 1.0)),
-        *((partials.table, partials.counts) if partials else (None, None)),
+        keep=out.dropout and out.dropout.keep,
+        keep_scale=out.dropout.scale if out.dropout else 1.0,
+        partials=partials and partials.table,
+        counts=partials and partials.counts,
         WRITE=constexpr(True),
         GRADIENT=constexpr(False),
     )

@@ -194,18 +194,14 @@ class Primitives(ABC):
         """Both gradients of `conv`. `into.x` is its input wherever a mask or the weight needs it."""
 
     @abstractmethod
-    def max_pool(
-        self, x: Tensor, before: Activation, size: int, out: Sink, winners: Tensor | None
-    ) -> Partials | None:
+    def max_pool(self, x: Tensor, before: Activation, size: int, out: Sink, winners: Tensor | None) -> Partials | None:
         """Pool `before(x)` at stride 2: size 2, or size 3 with padding.
 
         `winners` receives the first tap that holds each maximum, or NO_WINNER where ReLU cut it.
         """
 
     @abstractmethod
-    def max_pool_backward(
-        self, gradient: Tensor, winners: Tensor, size: int, into: GradientSink
-    ) -> Tensor | None:
+    def max_pool_backward(self, gradient: Tensor, winners: Tensor, size: int, into: GradientSink) -> Tensor | None:
         """Send each gradient to its winner."""
 
     @abstractmethod

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_input, conv2d_weight
 
 from .primitives import (
     IDENTITY,
@@ -93,20 +94,18 @@ class Reference(Primitives):
         if weight_gradient is not None:
             assert into.x is not None
             x = self._operand(into.x, into.activation)
-            weight_gradient.copy_(F.grad.conv2d_weight(x, filter.weight.shape, gradient, *geometry))
+            weight_gradient.copy_(conv2d_weight(x, filter.weight.shape, gradient, *geometry))
         if into.tensor is None and not into.sums:
             return None
         weight = self._operand(filter.weight)
-        return self._send_back(F.grad.conv2d_input(into.shape, weight, gradient, *geometry), into)
+        return self._send_back(conv2d_input(into.shape, weight, gradient, *geometry), into)
 
     def _corners(self, pooled: Tensor, size: int) -> tuple[Tensor, Tensor]:
         """The first row and column of each pooling window."""
         rows, columns = (2 * torch.arange(n, device=self.device) - (size - 2) for n in pooled.shape[2:])
         return rows[:, None], columns
 
-    def max_pool(
-        self, x: Tensor, before: Activation, size: int, out: Sink, winners: Tensor | None
-    ) -> Partials | None:
+    def max_pool(self, x: Tensor, before: Activation, size: int, out: Sink, winners: Tensor | None) -> Partials | None:
         best, index = F.max_pool2d(self._activate(x, before), size, 2, size - 2, return_indices=True)
         if winners is not None:
             top, left = self._corners(best, size)
@@ -114,9 +113,7 @@ class Reference(Primitives):
             winners.copy_(tap.masked_fill((best <= 0) & before.relu, NO_WINNER))
         return self._emit(best, out)
 
-    def max_pool_backward(
-        self, gradient: Tensor, winners: Tensor, size: int, into: GradientSink
-    ) -> Tensor | None:
+    def max_pool_backward(self, gradient: Tensor, winners: Tensor, size: int, into: GradientSink) -> Tensor | None:
         top, left = self._corners(gradient, size)
         index = (top + winners // size) * into.shape[3] + left + winners % size
         index, gradient = (t.masked_fill(winners == NO_WINNER, 0).flatten(2) for t in (index, gradient))

@@ -122,7 +122,14 @@ def weight_gradient(problem: Problem, chip: Chip) -> Tiles:
     if chip.interpreted:
         return _interpreted(replace(problem, inputs=columns, outputs=problem.inputs))
     if problem.math in FULL:
-        return Tiles(16 if problem.math == "fp32" else 32, power_of_two(problem.inputs, 64), power_of_two(columns, 64), 4, 2, waves=4)
+        return Tiles(
+            16 if problem.math == "fp32" else 32,
+            power_of_two(problem.inputs, 64),
+            power_of_two(columns, 64),
+            4,
+            2,
+            waves=4,
+        )
     channels = power_of_two(problem.inputs, 128, least=64)
     depth = power_of_two(columns, 256 if channels == 64 and problem.math in HALF else 128)
     tiles = Tiles(128 // problem.itemsize, channels, depth, 4, 3, waves=2)

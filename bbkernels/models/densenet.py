@@ -86,7 +86,7 @@ class DenseNet(nn.Module):
                 dispatch.bypassed(x) or why_not_plain("features", self.features, Reader())
             ):
                 children = named("features", list(self.features._modules.items())) + HEAD
-                return dispatch.run_sequence(self, children, x)  # type: ignore[no-any-return]
+                return dispatch.run_sequence(self, children, x)
         return F.adaptive_avg_pool2d(F.relu(self.features(x), inplace=True), (1, 1))
 
 
@@ -98,7 +98,9 @@ class NamedDenseNet(DenseNet):
 
     _shape: ClassVar[tuple[int, tuple[int, ...], int]]
 
-    def __init__(self, weights: Weights = None, progress: bool = True, *, pretrained: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, weights: Weights = None, progress: bool = True, *, pretrained: bool = False, **kwargs: Any
+    ) -> None:
         checkpoint = Checkpoint.find(type(self), weights, pretrained, progress)
         super().__init__(*self._shape, **(checkpoint.sizes("classifier") if checkpoint else {}) | kwargs)
         if checkpoint:

@@ -38,7 +38,7 @@ def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channel
             continue
         if isinstance(layer, str):
             raise ValueError(f"cfg holds {layer!r}; expected 'M', a number of filters, or a pair of filters and size")
-        width, size = layer if isinstance(layer, Sequence) else (layer, 3)
+        width, size = layer if isinstance(layer, tuple) else (layer, 3)
         layers.append(nn.Conv2d(in_channels, width, size, padding=size // 2))
         layers.extend([nn.BatchNorm2d(width)] if batch_norm else [])
         layers.append(nn.ReLU(inplace=True))
@@ -49,7 +49,9 @@ def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channel
 class VGG(nn.Module):
     """Any VGG, with torchvision's arguments. A plain `nn.Sequential` as `features` is fused too."""
 
-    def __init__(self, features: nn.Module, num_classes: int = 1000, init_weights: bool = True, dropout: float = 0.5) -> None:
+    def __init__(
+        self, features: nn.Module, num_classes: int = 1000, init_weights: bool = True, dropout: float = 0.5
+    ) -> None:
         super().__init__()
         if type(features) is nn.Sequential:
             features.__class__ = FusedSequential
@@ -102,7 +104,9 @@ class NamedVGG(VGG):
 
     _shape: ClassVar[tuple[str, bool]]
 
-    def __init__(self, weights: Weights = None, progress: bool = True, *, pretrained: bool = False, **kwargs: Any) -> None:
+    def __init__(
+        self, weights: Weights = None, progress: bool = True, *, pretrained: bool = False, **kwargs: Any
+    ) -> None:
         checkpoint = Checkpoint.find(type(self), weights, pretrained, progress)
         if checkpoint:
             kwargs = checkpoint.sizes("classifier.6") | kwargs | {"init_weights": False}

@@ -53,7 +53,9 @@ def download(repository: str) -> Path:
 
 
 def torchvision_keys(contents: Any, source: str) -> dict[str, Tensor]:
-    while isinstance(contents, Mapping) and (nests := [key for key in ("state_dict", "model_state_dict", "model") if key in contents]):
+    while isinstance(contents, Mapping) and (
+        nests := [key for key in ("state_dict", "model_state_dict", "model") if key in contents]
+    ):
         contents = contents[nests[0]]
     if not isinstance(contents, Mapping):
         raise ValueError(f"{source} holds a {type(contents).__name__}; expected a state_dict")

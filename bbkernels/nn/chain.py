@@ -28,7 +28,12 @@ class Chain:
                 continue
             steps += self._flush(number - 1)
             layers = [
-                Layer(tuple(self._steps(number, layer.parts, reader)), float(layer.dropout), layer.drops_channels, layer.recompute)
+                Layer(
+                    tuple(self._steps(number, layer.parts, reader)),
+                    float(layer.dropout),
+                    layer.drops_channels,
+                    layer.recompute,
+                )
                 for layer in run.layers
             ]
             steps.append(Block(number, tuple(layers)))

@@ -73,8 +73,10 @@ class DenseBlock(nn.ModuleDict):
             )
         for index in range(num_layers):
             width = num_input_features + index * growth_rate
-            sizes = (width, growth_rate, bn_size) if bottleneck else (width, growth_rate)
-            layer = (DenseLayer if bottleneck else PlainLayer)(*sizes, drop_rate, memory_efficient)
+            if bottleneck:
+                layer: PlainLayer = DenseLayer(width, growth_rate, bn_size, drop_rate, memory_efficient)
+            else:
+                layer = PlainLayer(width, growth_rate, drop_rate, memory_efficient)
             self.add_module(f"denselayer{index + 1}", layer)
 
     def stock_forward(self, init_features: Tensor) -> Tensor:
@@ -86,7 +88,7 @@ class DenseBlock(nn.ModuleDict):
     def forward(self, init_features: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
             if not dispatch.bypassed(init_features):
-                return dispatch.run_block(self, init_features, concatenates=False)  # type: ignore[no-any-return]
+                return dispatch.run_block(self, init_features, concatenates=False)
         return self.stock_forward(init_features)
 
 
@@ -101,5 +103,5 @@ class SequentialDenseBlock(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102
             if not dispatch.bypassed(input):
-                return dispatch.run_block(self, input, concatenates=True)  # type: ignore[no-any-return]
+                return dispatch.run_block(self, input, concatenates=True)
         return self.stock_forward(input)

@@ -16,8 +16,9 @@ from ..ops.shapes import Described
 from ..ops.steps import Conv, units
 from .chain import Chain
 from .known import BLOCK
+from .memo import remembered
 from .mode import FusionError, current_mode
-from .reader import Children, Reader, Watcher
+from .reader import Children
 from .runs import Part, Run, block_run, find_runs
 
 MOST_PIXELS = 2**30
@@ -122,7 +123,9 @@ class Call:
         if no_kernels:
             self._refuse(chain.runs, f"{no_kernels}, so the shared buffer runs on PyTorch's operators")
         backend = Backend(x.device, precision, None if no_kernels else chip_of(x.device))
-        program = program_for(signature or chain.signer.sign(tensors), Described.of(x), backend, torch.is_grad_enabled())
+        program = program_for(
+            signature or chain.signer.sign(tensors), Described.of(x), backend, torch.is_grad_enabled()
+        )
         out = program(x, tensors)
         if not no_kernels:
             self._report(chain.runs, program)
@@ -131,50 +134,6 @@ class Call:
 
 def formatted(x: Any, owed: Format) -> Any:
     return x if owed is None else x.contiguous(memory_format=owed)
-
-
-def segments_of(runs: list[Run], reader: Reader) -> list[Chain | Run]:
-    """Fusable runs that follow one another become a chain; the others stay as they are."""
-    segments: list[Chain | Run] = []
-    fusable: list[Run] = []
-    for run in [*runs, None]:
-        if run is not None and run.recognised and run.reason is None:
-            fusable.append(run)
-            continue
-        segments += [Chain(fusable, reader)] if fusable else []
-        segments += [] if run is None else [run]
-        fusable = []
-    return segments
-
-
-class Memo:
-    """What a container made of its children, for as long as nothing about them changes.
-
-    It lives in the container's `__dict__`, and a copy or a pickle starts with an empty one.
-    """
-
-    def __init__(self) -> None:
-        self.entries: dict[str, tuple[Children, Watcher, list[Chain | Run]]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Memo, ()
-
-
-def remembered(container: nn.Module, name: str, children: Children, find: Callable[[Reader], list[Run]]) -> list[Chain | Run]:
-    if torch.compiler.is_compiling():
-        return segments_of(find(Reader()), Reader())
-    memo = container.__dict__.get("_memo") or container.__dict__.setdefault("_memo", Memo())
-    entry = memo.entries.get(name)
-    if entry is None or entry[0] != children or not entry[1].unchanged() or not all(map(intact, entry[2])):
-        watcher = Watcher()
-        entry = memo.entries[name] = children, watcher, segments_of(find(watcher), watcher)
-    segments: list[Chain | Run] = entry[2]
-    return segments
-
-
-def intact(segment: Chain | Run) -> bool:
-    """Whether every tensor is still there: setting a bias to None changes the steps."""
-    return isinstance(segment, Run) or type(None) not in map(type, segment.tensors())
 
 
 def bypassed(x: Any) -> bool:
@@ -195,5 +154,7 @@ def run_stage(container: nn.Module, name: str, children: Children, x: Any, owed:
 def run_block(block: Any, x: Any, concatenates: bool) -> Any:
     children = list(block._modules.items())
     # The part leaves the block out, or the memo would keep its own container alive.
-    segments = remembered(block, "", children, lambda reader: [block_run(Part(BLOCK, "", None), children, concatenates, reader)])
+    segments = remembered(
+        block, "", children, lambda reader: [block_run(Part(BLOCK, "", None), children, concatenates, reader)]
+    )
     return formatted(*Call(block, block.stock_forward).segments(segments, x))

@@ -26,7 +26,9 @@ LAYER_PATTERNS = ("NRCNRC", "NRC", "NRCNRCD", "NRCD")
 #: Kernel size, stride and padding.
 CONV_SHAPES = ((1, 1, 0), (3, 1, 1), (7, 2, 3))
 POOL_SHAPES = {MAX_POOL: ((2, 2, 0), (3, 2, 1)), AVERAGE_POOL: ((2, 2, 0),)}
-LABELS = dict(zip("CNRMAGB", ("conv", "BN", "ReLU", "max pool", "average pool", "global pool", "dense block"), strict=True))
+LABELS = dict(
+    zip("CNRMAGB", ("conv", "BN", "ReLU", "max pool", "average pool", "global pool", "dense block"), strict=True)
+)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ def why_not_configured(role: str, name: str, module: nn.Module, reader: Reader) 
     elif role == AVERAGE_POOL:
         usual = {"ceil_mode": False, "divisor_override": None}
     elif role == NORM:
-        present = [reader.tensor(module, key) is not None for key in ("running_mean", "running_var", "num_batches_tracked")]
+        present = [
+            reader.tensor(module, key) is not None for key in ("running_mean", "running_var", "num_batches_tracked")
+        ]
         if any(present) and not all(present):
             return f"{name} has only some of its running statistics"
     for key, value in usual.items():
@@ -168,7 +172,9 @@ def dense_layer(name: str, layer: nn.Module, concatenates: bool, reader: Reader)
     if "".join([part.role for part in parts]) not in LAYER_PATTERNS:
         return f"{name} is not BN-ReLU-conv, once or twice"
     for part in parts:
-        if part.role == CONV and (reader.tensor(part.module, "bias") is not None or geometry(part.module, reader)[1] != 1):
+        if part.role == CONV and (
+            reader.tensor(part.module, "bias") is not None or geometry(part.module, reader)[1] != 1
+        ):
             return f"{part.name} has a bias or a stride"
     dropper, key = (parts.pop().module, "p") if parts[-1].role == DROPOUT else (layer, "drop_rate")
     rate = reader.get(dropper, key) or 0.0

@@ -1,6 +1,7 @@
 """The container that fuses its children, and the parts that are built on it."""
 
 from collections import OrderedDict
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,7 +25,7 @@ class FusedSequential(nn.Sequential):
 class Unit(FusedSequential):
     """Named children that make one run. A slice of it is a FusedSequential."""
 
-    def __getitem__(self, index: slice | int) -> nn.Module:
+    def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return FusedSequential(OrderedDict(list(self._modules.items())[index]))
         return super().__getitem__(index)

@@ -101,7 +101,9 @@ class Backward:
         self.k.conv(x, self.operands.activation(layer.convs[0]), filter, Sink(bottleneck))
         return bottleneck
 
-    def _conv_backward(self, conv: Conv, gradient: Tensor, correction: Correction | None = None) -> Callable[[GradientSink], Tensor | None]:
+    def _conv_backward(
+        self, conv: Conv, gradient: Tensor, correction: Correction | None = None
+    ) -> Callable[[GradientSink], Tensor | None]:
         filter, weight_gradient = self.operands.filter(conv), self._result(conv.weight)
         if correction:
             return lambda into: self.k.corrected_conv_backward(gradient, correction, filter, into, weight_gradient)

@@ -58,7 +58,9 @@ class Forward:
         source, before = x.written, IDENTITY if outline.hoisted(i) else self._activation(step, x)
         convs, pool, end = self._stack(i) if isinstance(step, Conv) else ([], None, i + 1)
         whole = outline.values[outline.owner(end)]
-        out = self._features(k.image(whole.shape, whole.dtype, outline.padded(outline.owner(end))), outline.measured(end))
+        out = self._features(
+            k.image(whole.shape, whole.dtype, outline.padded(outline.owner(end))), outline.measured(end)
+        )
         sink = self._next(out, outline.values[end].shape[1])
         if isinstance(step, Conv):
             out.fresh = k.conv_stack(source, before, convs, pool, sink)
@@ -91,7 +93,9 @@ class Forward:
         if first is last:
             features.fresh = k.conv(x, before, growing, out)
         elif self.outline.applies_early(last):
-            features.fresh = k.conv_stack(x, before, [(narrowing, self._activation(last)), (growing, IDENTITY)], None, out)
+            features.fresh = k.conv_stack(
+                x, before, [(narrowing, self._activation(last)), (growing, IDENTITY)], None, out
+            )
         else:
             shape = narrowing.output_shape(x.shape)
             bottleneck = self._features(k.image(shape), measured=bool(last.norm and last.norm.batch))

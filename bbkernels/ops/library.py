@@ -61,7 +61,9 @@ def _(x: Tensor, tensors: list[Tensor], text: str, draw: Tensor | None) -> list[
 
 
 @torch.library.custom_op("bbkernels::chain_backward", mutates_args=())
-def chain_backward(gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tensor | None, rest: list[Tensor], text: str) -> list[Tensor]:
+def chain_backward(
+    gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tensor | None, rest: list[Tensor], text: str
+) -> list[Tensor]:
     """The wanted gradients. `out` and `rest` are what `chain` returned."""
     (op,) = program_of(text, x, tensors).ops
     count = len(op.output_layouts) - 1
@@ -71,7 +73,9 @@ def chain_backward(gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tens
 
 
 @chain_backward.register_fake
-def _(gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tensor | None, rest: list[Tensor], text: str) -> list[Tensor]:
+def _(
+    gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tensor | None, rest: list[Tensor], text: str
+) -> list[Tensor]:
     (op,) = program_of(text, x, tensors, fake=True).ops
     gradients = [op.outline.values[0].layout.empty(x.device), *map(torch.empty_like, tensors)]
     return [tensor for tensor, wanted in zip(gradients, parse(text).wanted, strict=True) if wanted]
@@ -113,7 +117,16 @@ def run_chain(steps: Sequence[Step], x: Tensor, tensors: list[Tensor], precision
     for piece in cut(steps) if trains else [list(steps)]:
         used = [tensors[slot] for slot in slots(*piece)]
         wanted = tuple([grad and tensor.requires_grad for tensor in [x, *used]])
-        text = repr((VERSION, tuple([encode(step) for step in piece]), str(precision.dtype), precision.autocast, precision.tf32, wanted))
+        text = repr(
+            (
+                VERSION,
+                tuple([encode(step) for step in piece]),
+                str(precision.dtype),
+                precision.autocast,
+                precision.tf32,
+                wanted,
+            )
+        )
         drops = any([layer.dropout for step in piece for layer in getattr(step, "layers", ())])  # noqa: C419
         outputs = chain(x, used, text, torch.rand((), device=x.device) if drops else None)
         if running := [tensors[slot] for slot in running_slots(*piece)]:

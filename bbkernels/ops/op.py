@@ -127,7 +127,9 @@ class Differentiable(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         op, results = ctx.op, {}
         if gradient is not None:
-            batched = torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(gradient)
+            batched = torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(
+                gradient
+            )
             backward = op.backward_plainly if torch.is_grad_enabled() or batched else op.backward
             with torch.autocast(gradient.device.type, enabled=False):
                 results = backward(ctx.saved_tensors, gradient)

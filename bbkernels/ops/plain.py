@@ -26,9 +26,11 @@ def compute(outline: Outline, tensors: Mapping[Any, Tensor], dtype: torch.dtype)
                 x = torch.cat([x, new], 1)
             return x
         if norm := step.norm:
-            running = (None, None) if norm.batch else (tensors[norm.mean], tensors[norm.variance])
+            mean, variance = (None, None) if norm.batch else (tensors[norm.mean], tensors[norm.variance])
             parameters = operands.parameters(norm)
-            x = torch.batch_norm(x, parameters.weight, parameters.bias, *running, norm.batch, 0.0, norm.eps, False)
+            x = torch.batch_norm(
+                x, parameters.weight, parameters.bias, mean, variance, norm.batch, 0.0, norm.eps, False
+            )
         if step.relu:
             x = x.relu()
         if isinstance(step, Conv):

@@ -68,7 +68,12 @@ def cut(steps: Sequence[Step]) -> list[list[Step]]:
 
 
 def packs(step: Step, layouts: dict[int, Layout]) -> bool:
-    return isinstance(step, Conv) and not step.norm and not step.relu and reads_image(layouts[step.weight].shape, step.stride)
+    return (
+        isinstance(step, Conv)
+        and not step.norm
+        and not step.relu
+        and reads_image(layouts[step.weight].shape, step.stride)
+    )
 
 
 class Program:
@@ -78,14 +83,19 @@ class Program:
         steps, tensors = signature.steps, dict(signature.tensors)
         for tensor in tensors.values():
             if tensor.device != x.device:
-                raise RuntimeError(f"The input is on {x.device} but a weight is on {tensor.device}; move one with .to()")
+                raise RuntimeError(
+                    f"The input is on {x.device} but a weight is on {tensor.device}; move one with .to()"
+                )
         if 0 in x.layout.shape[1:]:
             raise RuntimeError(f"Expected an image with channels and pixels, but got input{list(x.layout.shape)}")
         self.backend, layouts = backend, {slot: tensor.layout for slot, tensor in tensors.items()}
         follower = Follower(layouts, backend.precision.dtype if backend.precision.autocast else None)
         wanted = frozenset(slot for slot, tensor in tensors.items() if grad and tensor.requires_grad)
         value, flows = Value(x.layout.shape, x.layout.dtype), grad and x.requires_grad
-        like, weights = x.layout.empty("meta"), {s.weight: layouts[s.weight].empty("meta") for s in steps if isinstance(s, Conv)}
+        like, weights = (
+            x.layout.empty("meta"),
+            {s.weight: layouts[s.weight].empty("meta") for s in steps if isinstance(s, Conv)},
+        )
         self.output_format = stock_format(steps, like, weights)
         # An image that is packed first is read in either format.
         self.input_format = stock_format((), like, ()) if packs(steps[0], layouts) else torch.channels_last
@@ -127,7 +137,9 @@ class Program:
         for op, affines in zip(self.ops, inputs, strict=False):
             for norm in filter(op.outline.norm_inputs.__contains__, norms):
                 statistics = RunningStatistics(next(running), next(running), next(running), norm.momentum)
-                primitives.update_running(statistics, op.outline.affine(affines, norm), pixels(op.outline.norm_inputs[norm].shape))
+                primitives.update_running(
+                    statistics, op.outline.affine(affines, norm), pixels(op.outline.norm_inputs[norm].shape)
+                )
         return {}
 
 

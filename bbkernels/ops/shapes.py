@@ -84,7 +84,9 @@ class Follower:
                 f"{weight.shape[1]} channels, but got {x.shape[1]} channels instead"
             )
         if conv.bias is not None and self.layouts[conv.bias].shape != weight.shape[:1]:
-            raise RuntimeError(f"A Conv2d of {weight.shape[0]} filters has a bias of size {self.layouts[conv.bias].shape}")
+            raise RuntimeError(
+                f"A Conv2d of {weight.shape[0]} filters has a bias of size {self.layouts[conv.bias].shape}"
+            )
         for dtype in (self.layouts[slot].dtype for slot in (conv.weight, conv.bias) if slot is not None):
             if dtype != x.dtype and (self._autocast is None or dtype == torch.float64):
                 raise RuntimeError(

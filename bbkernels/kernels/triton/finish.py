@@ -14,7 +14,9 @@ def finish_weight(of, program, ROWS: tl.constexpr, ELEMENTS: tl.constexpr):
     total = tl.zeros((ROWS, ELEMENTS), tl.float32)
     for top in tl.range(0, of.rows, ROWS, loop_unroll_factor=4):
         row = (top + tl.arange(0, ROWS))[:, None]
-        total += tl.load(of.partials + (row * of.size + index[None, :]), (row < of.rows) & (index < of.size)[None, :], 0.0)
+        total += tl.load(
+            of.partials + (row * of.size + index[None, :]), (row < of.rows) & (index < of.size)[None, :], 0.0
+        )
     line = divide(index, of.layout.inner)
     at, exists = locate(of.layout, line, index - line * of.layout.inner)
     tl.store(of.out + at, tl.sum(total, 0), exists)

@@ -104,9 +104,7 @@ def blend(running, batch, share, inside):
 
 
 @triton.jit
-def update_running(
-    grid, affine, channels, mean, variance, counter, momentum, unbias, CHANNELS: tl.constexpr
-):
+def update_running(grid, affine, channels, mean, variance, counter, momentum, unbias, CHANNELS: tl.constexpr):
     """Program (0, j) updates norm j. A negative momentum asks for the cumulative average."""
     await_inputs(grid)
     job = tl.program_id(1)
@@ -128,7 +126,7 @@ def round_stochastically(value, index, DTYPE: tl.constexpr):
     """Round up or down with odds that keep the mean, decided by a hash of `index`."""
     noise = index.to(tl.uint32) * 0x9E3779B1
     noise = (noise ^ (noise >> 15)) * 0x85EBCA77
-    if DTYPE == tl.bfloat16:
+    if tl.bfloat16 == DTYPE:
         bits = (value.to(tl.uint32, bitcast=True) + (noise >> 16)) & 0xFFFF0000
         rounded = bits.to(tl.float32, bitcast=True)
     else:

@@ -4,7 +4,18 @@ import triton
 import triton.language as tl
 
 from .epilogues import add_up, emit_values, load_input, send_back, store_pairs
-from .prologues import await_inputs, claim_tile, coefficient, divide, in_order, load_rows, normalize, place, rectify, within
+from .prologues import (
+    await_inputs,
+    claim_tile,
+    coefficient,
+    divide,
+    in_order,
+    load_rows,
+    normalize,
+    place,
+    rectify,
+    within,
+)
 
 NO_WINNER = tl.constexpr(255)
 

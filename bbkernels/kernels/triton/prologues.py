@@ -141,12 +141,12 @@ def operand(tile, MATH: tl.constexpr):
         tile = tile.to(tl.float16)
     elif MATH == "tf32":
         # Tensor cores truncate, a bias that would add up over the layers.
-        tile = tl.inline_asm_elementwise(
-            "cvt.rna.tf32.f32 $0, $1;", "=r,r", [tile], tl.float32, is_pure=True, pack=1
-        )
+        tile = tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [tile], tl.float32, is_pure=True, pack=1)
     return tile
 
 
 @triton.jit
 def multiply(left, right, total, MATH: tl.constexpr):
-    return tl.dot(left, right, total, input_precision="ieee" if MATH == "fp32" else MATH if MATH == "tf32x3" else "tf32")
+    return tl.dot(
+        left, right, total, input_precision="ieee" if MATH == "fp32" else MATH if MATH == "tf32x3" else "tf32"
+    )
