@@ -37,7 +37,7 @@ void Plan::add_native(const std::string& name, Slots slots) {
   static const std::map<std::string, const NativeKernel*> kernels = {
       {"hopper_dense_layer", &kDenseLayer},       {"hopper_bottleneck", &kBottleneck},
       {"hopper_dense_backward", &kDenseBackward}, {"hopper_stem", &kStem},
-      {"hopper_halo_conv", &kHaloConv},
+      {"hopper_halo_conv", &kHaloConv},           {"hopper_wide_conv", &kWideConv},
   };
   const auto found = kernels.find(name);
   if (found == kernels.end() || found->second->arguments != slots.size())

@@ -24,10 +24,10 @@ def example(name):
 def test_the_loss_falls_as_it_does_in_plain_pytorch(tmp_path):
     script = example("train_fashion_mnist")
     images, labels = script["load"](FASHION_MNIST, "t10k", DEVICE)
-    images = torch.nn.functional.avg_pool2d(images, 2)
-    model = bbkernels.DenseNet(8, (2, 2), 8, num_classes=10, stem="cifar", in_channels=1).to(DEVICE)
+    images = torch.nn.functional.avg_pool2d(images, 4)
+    model = bbkernels.DenseNet(16, (2,), 48, num_classes=10, stem="cifar", in_channels=1).to(DEVICE)
     assert bbkernels.explain(model, images[:2]).fused
-    runs = script["compare"](model, (images[:512], labels[:512]), (images[-64:], labels[-64:]), 2, 32)
+    runs = script["compare"](model, (images[:1536], labels[:1536]), (images[-64:], labels[-64:]), 2, 64)
     ours, theirs = (torch.tensor(run["losses"]) for run in runs.values())
     assert ours[-8:].mean() < 0.8 * ours[:4].mean()
     assert (ours - theirs).abs().mean() < 0.03

@@ -83,7 +83,7 @@ def test_hopper_kernels_serve_a_hopper(model):
         pytest.skip("needs sm_90 and the extension")
     assert {"hopper_stem", "hopper_bottleneck", "hopper_dense_layer"} <= kernels_of(model, images(1)[0])
     features = trained(bbkernels.make_layers("D")).bfloat16().requires_grad_(False)
-    assert {"hopper_halo_conv", "cudnn_conv_relu"} <= kernels_of(features, randn(32, 3, 224, 224, dtype=torch.bfloat16))
+    assert {"hopper_halo_conv"} <= kernels_of(features, randn(32, 3, 224, 224, dtype=torch.bfloat16))
     with pytest.raises(ValueError, match="arguments"):
         native.extension().Plan(0).add_native("hopper_stem", [(-1, 0)])
 
