@@ -61,10 +61,9 @@ void Plan::run(const std::vector<int64_t>& pointers, uintptr_t handle) {
   const auto stream = reinterpret_cast<cudaStream_t>(handle);
   cudaStreamCaptureStatus capturing;
   check(cudaStreamIsCapturing(stream, &capturing), "cudaStreamIsCapturing");
-  const auto graph =
-      launches_.size() >= kFewestGraphLaunches && capturing == cudaStreamCaptureStatusNone && !getenv("NOGRAPH")
-          ? graph_for(pointers)
-          : nullptr;
+  const auto graph = launches_.size() >= kFewestGraphLaunches && capturing == cudaStreamCaptureStatusNone
+                         ? graph_for(pointers)
+                         : nullptr;
   if (graph)
     check(cudaGraphLaunch(graph.get(), stream), "cudaGraphLaunch");
   else

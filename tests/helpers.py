@@ -42,7 +42,25 @@ def small_vgg(batch_norm=False):
     return trained(bbkernels.make_layers([16, 16, "M", 32, 32, "M"], batch_norm))
 
 
+def clear_of_kinks(model, x):
+    """`x`, nudged until no ReLU is within float32's error of zero. In a small network a single flip there
+    would outweigh all rounding, for us or for stock. A large one always has some, and gets `x` back."""
+    exact, nearest, candidate = copy.deepcopy(model).double(), [], x.detach()
+    for module in exact.modules():
+        if isinstance(module, nn.ReLU):
+            module.register_forward_pre_hook(lambda _, inputs: nearest.append(inputs[0].abs().min().item()))
+    for _ in range(20):
+        nearest.clear()
+        stock(exact, candidate.double())
+        if min(nearest, default=1) > 3e-6:
+            return candidate.requires_grad_(x.requires_grad)
+        candidate = x.detach() + 0.01 * torch.randn_like(x)
+    return x
+
+
 def assert_accurate(model, x, dtype=None, backward=True, mode="strict"):
+    if backward and (dtype or x.dtype) == torch.float32:
+        x = clear_of_kinks(model, x)
     _, verdicts = judge(model, x, dtype, projection if backward else None, mode)
     assert all(verdict.passed for verdict in verdicts), "\n".join(map(str, verdicts))
 

@@ -67,11 +67,13 @@ def average(
         corner = (image * height + row * rows) * width + column * columns
         total = tl.zeros((PIXELS, CHANNELS), tl.float32)
         for start in range(0, rows * columns, UNROLL):
+            part = tl.zeros((PIXELS, CHANNELS), tl.float32)  # one long sum would lose digits
             for step in tl.static_range(UNROLL):
                 tap = start + step
                 inside = mine & (tap < rows * columns)
                 value = load_rows(x, corner + (tap // columns * width + tap % columns), channel, inside)
-                total += tl.where(inside, rectify(normalize(value, before, scale, shift), before), 0.0)
+                part += tl.where(inside, rectify(normalize(value, before, scale, shift), before), 0.0)
+            total += part
         total *= 1.0 / (rows * columns)
     emit_values(sink, total.to(tl.float32), pixel, channels, mine, tile, pixels, PIXELS)
 
