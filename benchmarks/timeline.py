@@ -65,8 +65,6 @@ def describe(launch: Launch | str, detailed: bool = False) -> str:
     if not images or launch.name in ("pack_filters", "finish"):
         return launch.name
     taps = f" of {launch.arguments[1]} taps" if launch.name == "hopper_dense_backward" else ""
-    if launch.name == "hopper_wide_conv":
-        taps = f" from {images[0][1]}"
     if detailed:
         windows = [argument for argument in launch.arguments if isinstance(argument, Windows)]
         taps = f" of {windows[0].TAP_ROWS.value} rows" if windows else " thin" * (images[0][1] <= 48)

@@ -14,6 +14,6 @@ struct NativeKernel {
   void (*launch)(const int64_t* arguments, cudaStream_t stream);
 };
 
-extern const NativeKernel kDenseLayer, kBottleneck, kDenseBackward, kStem, kHaloConv, kWideConv;
+extern const NativeKernel kDenseLayer, kBottleneck, kDenseBackward, kStem, kHaloConv;
 
 }  // namespace bbkernels

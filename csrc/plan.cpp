@@ -7,10 +7,6 @@
 
 namespace bbkernels {
 
-// Building a graph costs as much as a few direct calls, and a short list gains nothing by one.
-constexpr size_t kFewestGraphLaunches = 16, kMostHabits = 4;
-constexpr int kCallsBeforeGraph = 8;
-
 uintptr_t load_kernel(const std::string& cubin, const std::string& name, int shared, int device) {
   check(cudaSetDevice(device), "cudaSetDevice");
   CUmodule module;
@@ -37,7 +33,7 @@ void Plan::add_native(const std::string& name, Slots slots) {
   static const std::map<std::string, const NativeKernel*> kernels = {
       {"hopper_dense_layer", &kDenseLayer},       {"hopper_bottleneck", &kBottleneck},
       {"hopper_dense_backward", &kDenseBackward}, {"hopper_stem", &kStem},
-      {"hopper_halo_conv", &kHaloConv},           {"hopper_wide_conv", &kWideConv},
+      {"hopper_halo_conv", &kHaloConv},
   };
   const auto found = kernels.find(name);
   if (found == kernels.end() || found->second->arguments != slots.size())
@@ -52,54 +48,13 @@ void Plan::add(Launch launch) {
   launches_.push_back(std::move(launch));
 }
 
-void Plan::run(const std::vector<int64_t>& pointers, uintptr_t handle) {
+void Plan::run(const std::vector<int64_t>& pointers, uintptr_t handle) const {
   if (pointers.size() < pointers_)
     throw std::invalid_argument("The plan needs " + std::to_string(pointers_) + " tensors, but got " +
                                 std::to_string(pointers.size()));
   // Autograd's threads start with no current context.
   check(cudaSetDevice(device_), "cudaSetDevice");
-  const auto stream = reinterpret_cast<cudaStream_t>(handle);
-  cudaStreamCaptureStatus capturing;
-  check(cudaStreamIsCapturing(stream, &capturing), "cudaStreamIsCapturing");
-  const auto graph = launches_.size() >= kFewestGraphLaunches && capturing == cudaStreamCaptureStatusNone
-                         ? graph_for(pointers)
-                         : nullptr;
-  if (graph)
-    check(cudaGraphLaunch(graph.get(), stream), "cudaGraphLaunch");
-  else
-    issue(pointers, stream);
-}
-
-std::shared_ptr<CUgraphExec_st> Plan::graph_for(const std::vector<int64_t>& pointers) {
-  const std::lock_guard lock(habits_mutex_);
-  const auto found =
-      std::find_if(habits_.begin(), habits_.end(), [&](const Habit& habit) { return habit.pointers == pointers; });
-  if (found == habits_.end())
-    habits_.push_front({pointers});
-  else
-    habits_.splice(habits_.begin(), habits_, found);
-  if (habits_.size() > kMostHabits) habits_.pop_back();
-  Habit& habit = habits_.front();
-  if (!habit.graph && ++habit.calls >= kCallsBeforeGraph) habit.graph = capture(pointers);
-  return habit.graph;
-}
-
-std::shared_ptr<CUgraphExec_st> Plan::capture(const std::vector<int64_t>& pointers) const {
-  // On a stream of its own, since the default stream cannot be captured.
-  cudaStream_t stream;
-  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
-  const std::shared_ptr<CUstream_st> stream_owner(stream, cudaStreamDestroy);
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "cudaStreamBeginCapture");
-  issue(pointers, stream);
-  cudaGraph_t graph;
-  check(cudaStreamEndCapture(stream, &graph), "cudaStreamEndCapture");
-  const std::shared_ptr<CUgraph_st> graph_owner(graph, cudaGraphDestroy);
-  cudaGraphExec_t executable;
-  check(cudaGraphInstantiate(&executable, graph), "cudaGraphInstantiate");
-  return {executable, cudaGraphExecDestroy};
-}
-
-void Plan::issue(const std::vector<int64_t>& pointers, cudaStream_t stream) const {
+  const auto stream = reinterpret_cast<CUstream>(handle);
   CUlaunchAttribute overlap{CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION};
   overlap.value.programmaticStreamSerializationAllowed = 1;
   // The driver reads as many low bytes of each value as the kernel declares.

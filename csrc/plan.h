@@ -4,9 +4,6 @@
 #include <cuda.h>
 
 #include <cstdint>
-#include <list>
-#include <memory>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -28,7 +25,7 @@ class Plan {
   bool add_compiled(uintptr_t function, unsigned blocks_x, unsigned blocks_y, unsigned threads, unsigned shared,
                     bool overlap, Slots slots);
   void add_native(const std::string& name, Slots slots);
-  void run(const std::vector<int64_t>& pointers, uintptr_t stream);
+  void run(const std::vector<int64_t>& pointers, uintptr_t stream) const;
 
  private:
   struct Launch {
@@ -38,22 +35,11 @@ class Plan {
     bool overlap;
     Slots slots;
   };
-  // Calls with the same pointers. PyTorch's allocator hands a steady loop the same ones again and again.
-  struct Habit {
-    std::vector<int64_t> pointers;
-    int calls = 0;
-    std::shared_ptr<CUgraphExec_st> graph;
-  };
   void add(Launch launch);
-  void issue(const std::vector<int64_t>& pointers, cudaStream_t stream) const;
-  std::shared_ptr<CUgraphExec_st> capture(const std::vector<int64_t>& pointers) const;
-  std::shared_ptr<CUgraphExec_st> graph_for(const std::vector<int64_t>& pointers);
 
   int device_;
   size_t pointers_ = 0, most_slots_ = 0;
   std::vector<Launch> launches_;
-  std::list<Habit> habits_;  // the latest first
-  std::mutex habits_mutex_;
 };
 
 }  // namespace bbkernels

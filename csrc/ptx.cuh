@@ -22,9 +22,6 @@ DEVICE void await_inputs() { asm volatile("griddepcontrol.wait; griddepcontrol.l
 DEVICE void sync_threads(int name, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
 }
-DEVICE void signal_threads(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
-}
 template <int COUNT>
 DEVICE void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -224,14 +221,12 @@ DEVICE void pin(uint32_t (&blocks)[N][4]) {
 #define F16(i) F4(i), F4(i + 4), F4(i + 8), F4(i + 12)
 #define F32 F16(0), F16(16)
 #define F48 F32, F16(32)
-#define F56 F48, F4(48), F4(52)
 #define F64 F48, F16(48)
 #define D32                                                                                                            \
   "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30," \
   "%31"
 #define D48 D32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
-#define D56 D48 ",%48,%49,%50,%51,%52,%53,%54,%55"
-#define D64 D56 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define D64 D48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define WGMMA(N, TYPE, D, REST) "wgmma.mma_async.sync.aligned.m64n" N "k16.f32." TYPE "." TYPE " {" D "}, " REST ";"
 #define EITHER_TYPE(N, COUNT, REST, ...)                                     \
   if constexpr (kIsBfloat16<T>)                                              \
@@ -247,8 +242,6 @@ DEVICE void multiply(float (&d)[COUNT], const uint32_t (&a)[4], uint64_t b) {
     EITHER_TYPE("64", 32, "{%32,%33,%34,%35}, %36, 1, 1, 1, %37", OPERANDS);
   } else if constexpr (COUNT == 48) {
     EITHER_TYPE("96", 48, "{%48,%49,%50,%51}, %52, 1, 1, 1, %53", OPERANDS);
-  } else if constexpr (COUNT == 56) {
-    EITHER_TYPE("112", 56, "{%56,%57,%58,%59}, %60, 1, 1, 1, %61", OPERANDS);
   } else {
     EITHER_TYPE("128", 64, "{%64,%65,%66,%67}, %68, 1, 1, 1, %69", OPERANDS);
   }

@@ -15,13 +15,12 @@ from bbkernels.nn import dispatch
 chip = dataclasses.replace(chip_of(torch.device("cuda", 0)), processors=3)
 assert chip.hopper_kernels
 dispatch.chip_of = lambda _: chip
-hopper_rules.CUDNN_FLOPS_PER_MICROSECOND = 1.0
+hopper_rules.prefers_halo = lambda *_: True
 tiles.prefers_cudnn = lambda *_: False
 
 for model, shape in (
     (bbkernels.DenseNet(32, (4,), 64), (2, 3, 61, 245)),
     (bbkernels.make_layers([64, 64, "M", 128, 128, "M"]), (2, 3, 37, 53)),
-    (bbkernels.make_layers([256, 256, 256, "M"], in_channels=3), (1, 3, 27, 53)),
     (bbkernels.make_layers([64, 64, 128, 64], batch_norm=True), (2, 3, 19, 29)),
 ):
     x = torch.randn(shape).to("cuda", torch.bfloat16)

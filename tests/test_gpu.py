@@ -41,7 +41,7 @@ def test_a_plan_replays_with_other_tensors_and_on_another_stream(model, training
     expected = [step(batch) for batch in batches]
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        for turn in range(30):  # long enough for the plan to become a graph
+        for turn in range(6):
             torch.cuda._sleep(1_000_000)  # a launch on any other stream would run ahead of the copy
             assert_same(step(x.copy_(batches[turn % 3])), expected[turn % 3])
 

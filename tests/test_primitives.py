@@ -40,7 +40,6 @@ RULES = (
     "unpack",
     "pack",
 )
-WIDE = ("hopper_wide_conv 14", "hopper_wide_conv 16")
 SMALL_GPU = Chip(90, 2, 232448)
 
 
@@ -68,7 +67,7 @@ class Subject:
         )
         names = [work.name for work in recording.work]
         if self.name.startswith(("hopper", "cudnn")):
-            assert any(name.startswith(expected or self.name.split()[0]) for name in names), names
+            assert any(name.startswith(expected or self.name) for name in names), names
         else:
             assert not any(name.startswith(("hopper", "cudnn")) for name in names), names
         plan = Plan(recording, chip, DEVICE)
@@ -114,21 +113,12 @@ def subjects(*names):
     return pytest.mark.parametrize("subject", cases, indirect=True)
 
 
-def halo(name, *problem):
-    """The halo kernel that the subject names, or else the first that takes the problem."""
-    options = hopper_rules.halo_options(*problem)
-    named = [option for option in options if name == f"hopper_{option.kernel} {option.rows}"]
-    return [*named, *options, None][0]
-
-
 @pytest.fixture
 def subject(request, monkeypatch):
     chosen = request.param
     monkeypatch.setattr(tiles, "prefers_cudnn", lambda *_: chosen.name == "cudnn")
     monkeypatch.setattr(tiles, "tf32_math", lambda _: chosen.tf32)
-    monkeypatch.setattr(
-        hopper_rules, "halo", lambda shape, inputs, outputs, _, chip: halo(chosen.name, shape, inputs, outputs, chip)
-    )
+    monkeypatch.setattr(hopper_rules, "prefers_halo", lambda *_: True)
     for name in RULES if chosen.name == "small gpu" else ():
         monkeypatch.setattr(tiles, name, lambda *values, rule=getattr(tiles, name): rule(*values[:-1], SMALL_GPU))  # noqa: B008
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=bool(chosen.tf32)):
@@ -295,26 +285,10 @@ def test_first_stages_over_many_tiles(subject):
     check_stack(subject, (60, 3, 224, 224), [(64, 7)], 3)
 
 
-@subjects(*WIDE)
-@pytest.mark.parametrize(
-    ("shape", "outputs", "mode"),
-    [
-        ((1, 64, 5, 3), 128, "bias relu"),
-        ((3, 256, 33, 19), 256, "norm affine"),
-        ((31, 192, 30, 56), 512, "bias measure"),
-    ],
-)
-def test_conv_with_streamed_filters(subject, shape, outputs, mode):
-    check_conv(subject, shape, outputs, 3, mode)
-    check_conv_backward(
-        subject, (shape[0], outputs, *shape[2:]), shape[1], 3, mode.replace("bias measure", "norm"), margin=0
-    )
-
-
-@subjects("triton", "hopper_halo_conv", *WIDE, "cudnn")
+@subjects("triton", "hopper", "cudnn")
 @pytest.mark.parametrize("channels", [64, 128])
 def test_conv_and_pool_give_ties_to_the_first_tap(subject, channels):
-    check_stack(subject, (3, channels, 19, 7), [(128, 3)], 2, winners=True, norm=False)
+    check_stack(subject, (2, channels, 19, 13), [(64, 3)], 2, winners=True, norm=False)
 
 
 def check_conv_backward(subject, shape, outputs, size, mode, margin=8, stride=1, expected=None):

@@ -70,14 +70,9 @@ class Hopper(HopperKernels):
         fits = (filter.size, outputs) == (7, 64) and inputs <= jobs.PACKED_PIXEL and filter.bias is None
         return fits and out.after.identity and self._takes(out.tensor)
 
-    def _halo(
-        self, x: Tensor, inputs: int, outputs: int, filter: Filter, passes: float, *tensors: Tensor | None
-    ) -> rules.Halo | None:
-        return (
-            rules.halo(x.shape, inputs, outputs, passes, self.chip)
-            if filter.size == 3 and self._takes(*tensors)
-            else None
-        )
+    def _is_halo(self, x: Tensor, inputs: int, outputs: int, filter: Filter, *tensors: Tensor | None) -> bool:
+        fits = filter.size == 3 and inputs in (64, 128) and outputs % 64 == 0 and outputs <= 256
+        return fits and self._takes(*tensors) and rules.prefers_halo(x.shape, inputs, outputs)
 
     def conv(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> Partials | None:
         bare = is_norm_relu(before) and out.after.identity and not out.dropout
@@ -87,9 +82,8 @@ class Hopper(HopperKernels):
             return self._bottleneck(x, before, filter, out)
         if self._is_stem(filter, out):
             return self._stem(x, before, filter, None, out)
-        passes = 0 if out.after.relu and out.after.affine is None else 2
-        if not out.dropout and (halo := self._halo(x, x.shape[1], out.tensor.shape[1], filter, passes, x, out.tensor)):
-            return self._halo_forward(halo, self._activated(x, before), None, filter, None, out)
+        if not out.dropout and self._is_halo(x, x.shape[1], out.tensor.shape[1], filter, x, out.tensor):
+            return self._halo_forward(self._activated(x, before), None, filter, None, out)
         return super().conv(x, before, filter, out)
 
     def conv_stack(self, x: Tensor, before: Activation, convs: Convs, pool: Pool | None, out: Sink) -> Partials | None:
@@ -115,21 +109,20 @@ class Hopper(HopperKernels):
             if found := len(convs) == 1 and pool.winners is None and is_norm_relu(after) and self._is_stem(last, out):
                 self._stem(x, before, last, after, out)
             return found
-        halo = self._halo(x, inputs, outputs, last, 1.25 if after.affine is None else 3.25, out.tensor)
+        halo = self._is_halo(x, inputs, outputs, last, out.tensor)
         if halo and len(convs) == 1 and self._takes(x):
-            self._halo_forward(halo, self._activated(x, before), None, last, pool, replace(out, after=after))
+            self._halo_forward(self._activated(x, before), None, last, pool, replace(out, after=after))
             return True
         from_image = len(convs) == 2 and first.size == 3 and x.shape[1] <= jobs.PACKED_PIXEL and before.identity
         if halo and from_image and inputs == outputs == 64 and between.relu and pool.winners is None:
-            self._halo_forward(halo, x, convs[0], last, pool, replace(out, after=after))
+            self._halo_forward(x, convs[0], last, pool, replace(out, after=after))
             return True
         return False
 
     def _input_gradient(self, gradient: Tensor, filter: Filter, into: GradientSink) -> Any:
-        passes = 0 if into.activation.identity else 3
-        halo = self._halo(gradient, gradient.shape[1], into.shape[1], filter, passes, gradient, into.tensor, into.x)
+        halo = self._is_halo(gradient, gradient.shape[1], into.shape[1], filter, gradient, into.tensor, into.x)
         if halo and into.tensor is not None and not into.accumulate:
-            return self._halo_backward(halo, gradient, filter, into)
+            return self._halo_backward(gradient, filter, into)
         return super()._input_gradient(gradient, filter, into)
 
     def conv_backward(

@@ -9,7 +9,7 @@ from torch import Tensor
 from . import hopper_rules as rules
 from . import jobs
 from .cudnn import WithCudnn
-from .hopper_rules import Halo, ceil_div
+from .hopper_rules import ceil_div
 from .primitives import (
     IDENTITY,
     Activation,
@@ -125,7 +125,6 @@ class HopperKernels(WithCudnn):
 
     def _halo_forward(
         self,
-        halo: Halo,
         x: Tensor,
         first: tuple[Filter, Activation] | None,
         filter: Filter,
@@ -134,7 +133,8 @@ class HopperKernels(WithCudnn):
     ) -> Partials | None:
         """With `first`, `x` is an image, and the kernel applies that convolution to it as well."""
         outputs, inputs = filter.weight.shape[:2]
-        partials, tables = self._partials(out, halo.workers)
+        splits = rules.halo_splits(x.shape, outputs, self.chip)
+        partials, tables = self._partials(out, 2 * splits)
         mode, source = POOL if pool else STORE, with_pitch(x)
         made: tuple[Tensor | None, ...] = (None, None, None)
         if first:
@@ -142,20 +142,21 @@ class HopperKernels(WithCudnn):
             mode, source = FROM_IMAGE, (image, image.shape[3])
             made = (self._forward_filter(first[0]), self._bias(first[0]), first[1].affine)
         self._native(
-            halo.kernel, mode, *source, inputs, self._forward_filter(filter), outputs, self._bias(filter),
+            "halo_conv", mode, *source, inputs, self._forward_filter(filter), outputs, self._bias(filter),
             out.after.affine, int(out.after.relu), *with_pitch(out.tensor), pool and pool.winners, None, 0, *tables,
-            *made, x.shape[0], *x.shape[2:], halo.rows, halo.splits, self._turn(),
+            *made, x.shape[0], *x.shape[2:], splits, self._turn(),
         )  # fmt: skip
         return partials
 
-    def _halo_backward(self, halo: Halo, gradient: Tensor, filter: Filter, into: GradientSink) -> Tensor | None:
+    def _halo_backward(self, gradient: Tensor, filter: Filter, into: GradientSink) -> Tensor | None:
         (batch, outputs, height, width), activation = into.shape, into.activation
-        sums = self.table(halo.workers, outputs, 2) if into.sums else None
+        splits = rules.halo_splits(into.shape, outputs, self.chip)
+        sums = self.table(2 * splits, outputs, 2) if into.sums else None
         weight = self._packed(filter.weight, jobs.backward_layout(filter.weight))
         self._native(
-            halo.kernel, GRADIENT, *with_pitch(gradient), gradient.shape[1], weight, outputs, None,
+            "halo_conv", GRADIENT, *with_pitch(gradient), gradient.shape[1], weight, outputs, None,
             activation.affine, int(activation.relu), *with_pitch(into.tensor), None,
             *with_pitch(None if activation.identity else into.x), sums, None,
-            None, None, None, batch, height, width, halo.rows, halo.splits, self._turn(),
+            None, None, None, batch, height, width, splits, self._turn(),
         )  # fmt: skip
         return sums

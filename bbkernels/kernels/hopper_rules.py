@@ -9,9 +9,6 @@ ROUND_PIXELS = 112
 WIDEST_STRIP = 56
 STEM_BLOCKS_PER_PROCESSOR = 3
 STEM_ROWS = 15
-WIDE_EPILOGUE_CYCLES = 2500
-# Measured on an H100.
-CYCLES_PER_MICROSECOND, BYTES_PER_MICROSECOND, CUDNN_FLOPS_PER_MICROSECOND = 1650, 2.8e6, 820e6
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -62,38 +59,13 @@ def stem_band(batch: int, rows: int, columns: int, pools: bool, chip: Chip) -> t
     return band, min(slots, batch * strips * ceil_div(rows, band))
 
 
-@dataclass(frozen=True)
-class Halo:
-    """A halo-tile kernel, its tiles' rows, its blocks for each group of filters, and its rows of partial sums."""
-
-    kernel: str
-    rows: int
-    splits: int
-    workers: int
-    microseconds: float
+def prefers_halo(shape: tuple[int, ...], inputs: int, outputs: int) -> bool:
+    """Its 16x8 tiles must be nearly full, or cuDNN is faster."""
+    height, width = shape[2:]
+    covered = ceil_div(height, 16) * 16 * ceil_div(width, 8) * 8
+    return height * width >= (0.6 if inputs == outputs == 64 else 0.9) * covered
 
 
-def halo_options(shape: tuple[int, ...], inputs: int, outputs: int, chip: Chip) -> list[Halo]:
-    """The kernels that take the problem, each with its time as the tensor cores' cycles predict it."""
-    options, slabs = [], inputs // 64
-    for kernel, rows, filters in (("halo_conv", 16, 64), ("wide_conv", 16, 128), ("wide_conv", 14, 128)):
-        resident = kernel == "halo_conv"
-        if inputs % 64 or outputs % filters or (resident and slabs > 2):
-            continue
-        pairs = ceil_div(shape[0] * ceil_div(shape[2], rows) * ceil_div(shape[3], 8), 2)
-        blocks = splits(pairs, outputs // filters, chip)
-        cycles = 1.12 * slabs * 9 * 512 if resident else slabs * 9 * 64 * rows + WIDE_EPILOGUE_CYCLES
-        rounds = ceil_div(pairs, blocks) * ceil_div(blocks * outputs // filters, chip.processors)
-        options.append(
-            Halo(kernel, rows, blocks, blocks * (1 + resident), 4 + rounds * cycles / CYCLES_PER_MICROSECOND)
-        )
-    return options
-
-
-def halo(shape: tuple[int, ...], inputs: int, outputs: int, passes: float, chip: Chip) -> Halo | None:
-    """None where cuDNN is faster, though it needs `passes` more over the output to do what our epilogue does."""
-    values = shape[0] * shape[2] * shape[3] * outputs
-    rate = CUDNN_FLOPS_PER_MICROSECOND * (0.55 if outputs == 64 else 0.8 if inputs == 64 else 1)
-    cudnn = 14 + 18 * inputs * values / rate + passes * (2 + 2 * values / BYTES_PER_MICROSECOND)
-    best = min(halo_options(shape, inputs, outputs, chip), key=lambda option: option.microseconds, default=None)
-    return best if best and best.microseconds < cudnn else None
+def halo_splits(shape: tuple[int, ...], outputs: int, chip: Chip) -> int:
+    tiles = shape[0] * ceil_div(shape[2], 16) * ceil_div(shape[3], 8)
+    return splits(ceil_div(tiles, 2), outputs // 64, chip)
