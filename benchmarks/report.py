@@ -1,6 +1,5 @@
 """Draws the docs' tables and charts from the file of results: `python -m benchmarks.report`."""
 
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,6 @@ from bbkernels.cli.measure import Case
 from . import cases, store
 from .peers import PEER
 
-ROOT = Path(__file__).parents[1]
 Results = dict[str, dict[str, dict[str, Any]]]
 CHARTED = {
     "DenseNet-121 inference\nbatch 256": cases.DENSENET,
@@ -142,7 +140,7 @@ def draw_losses(results: Results, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def main() -> None:
+def main(folder: Path = Path(__file__).parents[1] / "docs") -> None:
     data = store.load()
     results, setting = (lambda section: data["results"].get(section, {})), data["setting"]
     sections = {
@@ -156,14 +154,13 @@ def main() -> None:
         "first": first_call(results("first call")),
         "training": training(results("training")),
     }
-    page = ROOT / "docs" / "benchmarks.md"
-    text = page.read_text()
+    text = Path(__file__).with_name("results.template.md").read_text()
     for name, content in sections.items():
-        text = re.sub(rf"(?s)<!-- {name} -->.*?<!-- end -->", f"<!-- {name} -->\n\n{content}\n\n<!-- end -->", text)
-    page.write_text(text)
-    draw_speed(results("models"), setting["gpu"], ROOT / "docs" / "speed.png")
+        text = text.replace(f"<!-- {name} -->", content)
+    (folder / "results.md").write_text(text)
+    draw_speed(results("models"), setting["gpu"], folder / "speed.png")
     if results("training"):
-        draw_losses(results("training"), ROOT / "docs" / "training.png")
+        draw_losses(results("training"), folder / "training.png")
 
 
 if __name__ == "__main__":
