@@ -16,7 +16,7 @@ ROUNDINGS = 4
 
 
 def relative_error(got: Tensor, exact: Tensor) -> float:
-    return float((got.double() - exact.double()).norm() / exact.double().norm().clamp_min(1e-300))
+    return ((got.double() - exact.double()).norm() / exact.double().norm().clamp_min(1e-300)).item()
 
 
 def floor_of(dtype: torch.dtype, device: torch.device) -> float:

@@ -57,16 +57,7 @@ class Fused(Pointwise):
         target = target if bias is None else target._replace(bias=bias)
         grid = (count * cdiv(problem.outputs, chosen.channels), 1)
         self._stream(
-            kernel,
-            grid,
-            chosen,
-            x,
-            activation(before),
-            weight,
-            target,
-            problem.pixels,
-            Aligned(problem.outputs),
-            JOINED=chosen.prefetch,
+            kernel, grid, chosen, x, activation(before), weight, target, problem.pixels, Aligned(problem.outputs)
         )
         return measured
 

@@ -1,4 +1,4 @@
-"""Tile sizes, as pure functions of the problem and the chip. `benchmarks/sweep.py` finds them."""
+"""Tile sizes, as pure functions of the problem and the chip. `benchmarks/sweep.py` tunes them."""
 
 from dataclasses import dataclass, replace
 

@@ -31,7 +31,7 @@ def conv(
 @triton.jit
 def thin_conv(
     grid, x, before, weight, sink, pixels, outputs,
-    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr, MATH: tl.constexpr, JOINED: tl.constexpr,
+    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr, MATH: tl.constexpr,
 ):  # fmt: skip
     """A 3x3 convolution with few outputs. A program owns every channel of PIXELS - 2 pixels.
 
@@ -45,32 +45,18 @@ def thin_conv(
     exists = within(pixel, pixels)
     channels = x.rows.channels
     chunks = ((channels + DEPTH - 1) // DEPTH).to(tl.int32)
-    if JOINED:
-        both = tl.arange(0, 4 * CHANNELS)[None, :]
-        total = tl.zeros((PIXELS, 4 * CHANNELS), tl.float32)
-        for step in range(3 * chunks):
-            row = step // chunks
-            channel = (step - row * chunks) * DEPTH + tl.arange(0, DEPTH)
-            image = load_activated(x, before, pixel, row, channel, exists, MATH)
-            taps = weight + ((both % CHANNELS * 9 + row * 3 + both // CHANNELS) * channels + channel[:, None])
-            inside = (both % CHANNELS < outputs) & (both < 3 * CHANNELS) & (channel[:, None] < channels)
-            total = multiply(image, tl.load(taps, inside, 0.0), total, MATH)
-        outer, inner = tl.split(total.reshape(PIXELS, 2, 2, CHANNELS).permute(0, 3, 1, 2))
-        left, right = tl.split(outer)
-        middle, _unused = tl.split(inner)
-    else:
-        left = tl.zeros((PIXELS, CHANNELS), tl.float32)
-        middle = tl.zeros((PIXELS, CHANNELS), tl.float32)
-        right = tl.zeros((PIXELS, CHANNELS), tl.float32)
-        for step in range(3 * chunks):
-            row = step // chunks
-            channel = (step - row * chunks) * DEPTH + tl.arange(0, DEPTH)
-            image = load_activated(x, before, pixel, row, channel, exists, MATH)
-            taps = weight + ((out[None, :] * 9 + row * 3) * channels + channel[:, None])
-            inside = (out[None, :] < outputs) & (channel[:, None] < channels)
-            left = multiply(image, tl.load(taps, inside, 0.0), left, MATH)
-            middle = multiply(image, tl.load(taps + channels, inside, 0.0), middle, MATH)
-            right = multiply(image, tl.load(taps + 2 * channels, inside, 0.0), right, MATH)
+    left = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    middle = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    right = tl.zeros((PIXELS, CHANNELS), tl.float32)
+    for step in range(3 * chunks):
+        row = step // chunks
+        channel = (step - row * chunks) * DEPTH + tl.arange(0, DEPTH)
+        image = load_activated(x, before, pixel, row, channel, exists, MATH)
+        taps = weight + ((out[None, :] * 9 + row * 3) * channels + channel[:, None])
+        inside = (out[None, :] < outputs) & (channel[:, None] < channels)
+        left = multiply(image, tl.load(taps, inside, 0.0), left, MATH)
+        middle = multiply(image, tl.load(taps + channels, inside, 0.0), middle, MATH)
+        right = multiply(image, tl.load(taps + 2 * channels, inside, 0.0), right, MATH)
     left = tl.gather(left, tl.broadcast_to(tl.maximum(lane - 1, 0), left.shape), 0)
     right = tl.gather(right, tl.broadcast_to(tl.minimum(lane + 1, PIXELS - 1), right.shape), 0)
     _image, _row, column = place(pixel, x.height, x.width)
