@@ -44,9 +44,9 @@ class Fused(Pointwise):
     def _convolve(
         self, x: Windows, before: Activation, weight: Tensor, bias: Tensor | None, out: Sink | GradientSink
     ) -> Any:
-        shape, reduces = (out.tensor.shape, out.measure) if isinstance(out, Sink) else (out.shape, out.sums)
+        shape = out.tensor.shape if isinstance(out, Sink) else out.shape
         taps = int(x.TAP_ROWS.value * x.TAP_COLUMNS.value)
-        problem = Problem(pixels(shape), x.rows.channels, shape[1], taps, self.math, not before.identity, reduces)
+        problem = Problem(pixels(shape), x.rows.channels, shape[1], taps, self.math, not before.identity)
         if chosen := tiles.thin_conv(problem, self.chip):
             kernel, count = conv.thin_conv, cdiv(problem.pixels, chosen.pixels - 2)
             x = x._replace(TAP_COLUMNS=constexpr(1), PAD_COLUMNS=constexpr(0))

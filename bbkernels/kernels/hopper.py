@@ -29,11 +29,7 @@ def is_norm_relu(activation: Activation) -> bool:
 
 
 def is_plain(filter: Filter, size: int, outputs: int) -> bool:
-    return (filter.size, filter.weight.shape[0], filter.bias is None) == (
-        size,
-        outputs,
-        True,
-    ) and not filter.reads_image
+    return filter.size == size and filter.weight.shape[0] == outputs and filter.bias is None and not filter.reads_image
 
 
 class Hopper(HopperKernels):

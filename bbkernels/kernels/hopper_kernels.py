@@ -74,7 +74,7 @@ class HopperKernels(WithCudnn):
             "dense_layer", *with_pitch(x), channels, settled, before.affine, *first, self._forward_filter(growing),
             *with_pitch(out.tensor), *tables, batch * height, height, width,
             walk.strip, walk.rows, walk.strips, walk.span, self._turn(),
-            rules.chunks_ahead(channels, self.chip) if narrowing else 0,
+            rules.CHUNKS_AHEAD if narrowing else 0,
         )  # fmt: skip
         return partials
 

@@ -7,6 +7,7 @@ from .chip import Chip
 
 ROUND_PIXELS = 112
 WIDEST_STRIP = 56
+CHUNKS_AHEAD = 4  # that a dense layer prefetches into L2, beyond its three stages of shared memory
 STEM_BLOCKS_PER_PROCESSOR = 3
 STEM_ROWS = 15
 
@@ -39,11 +40,6 @@ def walk(lines: int, width: int, chip: Chip) -> Walk:
             cost = ceil_div(blocks, chip.processors) * (rounds + 1), blocks * rounds * rows * strip
             options.append((cost, Walk(strip, rows, strips, span, blocks)))
     return min(options, key=lambda option: option[0])[1]
-
-
-def chunks_ahead(channels: int, chip: Chip) -> int:
-    """How far a dense layer prefetches into L2 beyond its three stages of shared memory."""
-    return 4
 
 
 def splits(tiles: int, across: int, chip: Chip) -> int:

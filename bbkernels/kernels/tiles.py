@@ -29,7 +29,6 @@ class Problem:
     taps: int
     math: str  # "bf16", "fp16", "tf32", "tf32x3" or "fp32"
     activated: bool = False
-    reduces: bool = False  # the epilogue takes statistics or sums
 
     @property
     def itemsize(self) -> int:
