@@ -80,7 +80,7 @@ def fitted(rule: str, values: tuple[Any, ...], arguments: tuple[Any, ...], curre
         return None
     candidate = Tiles(*values)
     if rule in ("pointwise", "unpool"):
-        width = tiles.power_of_two(arguments[2 if rule == "unpool" else -3], candidate.channels, least=8)
+        width = tiles.power_of_two(arguments[1 if rule == "unpool" else 2], candidate.channels, least=8)
         return dataclasses.replace(candidate, pixels=candidate.pixels * candidate.channels // width, channels=width)
     if not isinstance(problem := arguments[0], Problem):
         return candidate

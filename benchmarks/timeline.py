@@ -14,7 +14,7 @@ import torch
 
 from bbkernels.cli.measure import Case, Workload, contending
 from bbkernels.kernels.backend import Backend
-from bbkernels.kernels.recording import Launch, Recording, views
+from bbkernels.kernels.recording import Launch, Recording
 from bbkernels.kernels.triton.arguments import Windows
 from bbkernels.ops.program import program_for
 
@@ -61,7 +61,7 @@ def timeline(workload: Workload) -> list[tuple[Launch | str, float]]:
 def describe(launch: Launch | str, detailed: bool = False) -> str:
     if isinstance(launch, str):
         return f"{PYTORCH}: {launch[:70]}"
-    images = [view.layout.shape for view in views(launch) if len(view.layout.shape) == 4]
+    images = [view.layout.shape for view in launch.views if len(view.layout.shape) == 4]
     if not images or launch.name in ("pack_filters", "finish"):
         return launch.name
     taps = f" of {launch.arguments[1]} taps" if launch.name == "hopper_dense_backward" else ""

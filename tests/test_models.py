@@ -284,3 +284,16 @@ model(x).sum().backward()
 print(bbkernels.explain(model, x))
 """
     assert "Triton is not installed" in subprocess.check_output([sys.executable, "-c", program], text=True)
+
+
+def test_a_first_call_does_not_import_pytorchs_compiler():
+    """That alone takes longer than the rest of the call."""
+    program = f"""
+import sys, torch, bbkernels
+x = torch.randn(2, 3, 16, 16, device="{DEVICE}")
+for model in (bbkernels.DenseNet(4, (1, 1), 8), bbkernels.make_layers([8, "M", 8])):
+    with bbkernels.fusion("strict"):
+        model.to(x)(x).sum().backward()
+print(sorted({{"sympy", "torch._dynamo"}} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

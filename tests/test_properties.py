@@ -9,6 +9,7 @@ import bbkernels
 from bbkernels.kernels.chip import Chip
 from bbkernels.kernels.hopper_rules import ROUND_PIXELS, WIDEST_STRIP, walk
 from bbkernels.kernels.plan import pack_arena
+from bbkernels.kernels.recording import Layout
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 densenets = st.builds(
@@ -51,6 +52,19 @@ def test_any_mix_of_frozen_weights_and_modes(no_tf32, build, shape, order, rando
 def test_outputs_in_any_dtype(build, shape, order, dtype, training):
     torch.manual_seed(0)
     assert_accurate(build().train(training), image(shape, order), dtype, backward=False)
+
+
+@settings(seeded, max_examples=500)
+@given(
+    st.tuples(*[st.integers(1, 3)] * 4), st.permutations(range(4)), st.tuples(*[st.sampled_from([1, 1, 1, 2, 0])] * 4)
+)
+def test_layouts_are_judged_as_pytorch_judges_them(shape, order, steps):
+    strides = tuple(stride * step for stride, step in zip(image(shape, order).stride(), steps, strict=True))
+    layout = Layout(shape, strides, torch.float32)
+    x = torch.empty(layout.span).as_strided(shape, strides).requires_grad_()
+    x.sum().backward()
+    assert layout.suggests_channels_last == (torch._prims_common.suggest_memory_format(x) == torch.channels_last)
+    assert layout.dense.strides == x.grad.stride()
 
 
 @seeded

@@ -1,7 +1,8 @@
 """Compiles recorded launches, for any chip, with or without a GPU at hand."""
 
+import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from .recording import Aligned, Launch, Long, View, leaves, map_leaves, views
+from .recording import Aligned, Launch, Long, View, map_leaves
 
 POINTERS = {
     torch.float16: "*fp16",
@@ -25,14 +26,25 @@ POINTERS = {
 LARGEST_32_BIT_SPAN = 2**31 - 2**24
 
 
+@dataclass(frozen=True, eq=False)
+class Kind:
+    """What a kernel is told of one argument. Equal kinds are one object, which makes them quick to look up."""
+
+    type: str
+    factor: int | None = None  # that divides the integer or the address
+    constant: Any = None
+
+
+kind = functools.lru_cache(maxsize=None, typed=True)(Kind)
+
+
 @dataclass(frozen=True)
 class Variant:
     """Everything that a kernel's machine code depends on."""
 
     kernel: Any
-    types: tuple[Any, ...]
-    constants: tuple[tuple[Any, Any], ...]
-    factors: tuple[tuple[tuple[int, ...], int], ...]
+    kinds: tuple[Any, ...]  # nested as the arguments are
+    constants: tuple[tuple[str, Any], ...]
     warps: int
     stages: int
     capability: int
@@ -46,37 +58,42 @@ def is_constant(value: Any) -> bool:
 
 
 def variant_of(launch: Launch, capability: int) -> Variant:
-    large = any(view.layout.span > LARGEST_32_BIT_SPAN for view in views(launch))
+    large = any(view.layout.span > LARGEST_32_BIT_SPAN for view in launch.views)
 
-    def type_of(value: Any) -> str:
-        if is_constant(value):
-            return "constexpr"
+    def kind_of(value: Any) -> Kind:
         if isinstance(value, View):
-            return POINTERS[value.layout.dtype]
-        if isinstance(value, float):
-            return "fp32"
-        return "i64" if isinstance(value, Long) or (large and isinstance(value, Aligned)) else "i32"
-
-    constants: list[tuple[Any, Any]] = list(launch.constants.items())
-    factors = []
-    for path, value in leaves(launch.arguments):
+            return kind(POINTERS[value.layout.dtype], max(value.alignment, value.layout.dtype.itemsize))
+        if isinstance(value, Aligned):
+            return kind("i64" if large else "i32", (value | 8) & -(value | 8))
         if is_constant(value):
-            constants.append((path, getattr(value, "value", None)))
-        elif isinstance(value, Aligned):
-            factors.append((path, (value | 8) & -(value | 8)))
-        # A plain tuple lists jobs, whose every mix of alignments would be another variant.
-        elif isinstance(value, View) and type(launch.arguments[path[0]]) is not tuple:
-            factors.append((path, max(value.alignment, value.layout.dtype.itemsize)))
-    types = map_leaves(type_of, launch.arguments)
-    return Variant(launch.kernel, types, tuple(constants), tuple(factors), launch.warps, launch.stages, capability)
+            return kind("constexpr", None, getattr(value, "value", None))
+        return kind("fp32" if isinstance(value, float) else "i64" if isinstance(value, Long) else "i32")
+
+    # A plain tuple lists jobs, whose every mix of alignments would be another variant.
+    kinds = [
+        tuple([kind(job.type) for job in argument]) if type(argument) is tuple else argument
+        for argument in map_leaves(kind_of, launch.arguments)
+    ]
+    constants = tuple(launch.constants.items())
+    return Variant(launch.kernel, tuple(kinds), constants, launch.warps, launch.stages, capability)
+
+
+def by_path(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Kind]]:
+    if isinstance(tree, tuple):
+        for index, branch in enumerate(tree):
+            yield from by_path(branch, (*path, index))
+    else:
+        yield path, tree
 
 
 def build(variant: Variant) -> CompiledKernel:
-    names = variant.kernel.arg_names
-    signature = dict.fromkeys(names, "constexpr") | dict(zip(names, variant.types, strict=False))
-    hints = {path: [["tt.divisibility", factor]] for path, factor in variant.factors}
+    names, kinds = variant.kernel.arg_names, dict(by_path(variant.kinds))
+    types = map_leaves(lambda leaf: leaf.type, variant.kinds)
+    signature = dict.fromkeys(names, "constexpr") | dict(zip(names, types, strict=False))
+    constants = {path: leaf.constant for path, leaf in kinds.items() if leaf.type == "constexpr"}
+    hints = {path: [["tt.divisibility", leaf.factor]] for path, leaf in kinds.items() if leaf.factor}
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "launch_pdl": variant.capability >= 90}
-    source = ASTSource(variant.kernel, signature, dict(variant.constants), hints)
+    source = ASTSource(variant.kernel, signature, dict(variant.constants) | constants, hints)
     return triton.compile(source, GPUTarget("cuda", variant.capability, 32), options)
 
 

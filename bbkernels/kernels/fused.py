@@ -5,7 +5,6 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
 from . import jobs, tiles
@@ -21,7 +20,7 @@ from .primitives import (
     pixels,
 )
 from .recording import Aligned, Long
-from .tiles import Problem, Tiles
+from .tiles import Problem, Tiles, ceil_div
 from .triton import conv, conv_backward, layout
 from .triton.arguments import Windows
 
@@ -48,14 +47,14 @@ class Fused(Pointwise):
         taps = int(x.TAP_ROWS.value * x.TAP_COLUMNS.value)
         problem = Problem(pixels(shape), x.rows.channels, shape[1], taps, self.math, not before.identity)
         if chosen := tiles.thin_conv(problem, self.chip):
-            kernel, count = conv.thin_conv, cdiv(problem.pixels, chosen.pixels - 2)
+            kernel, count = conv.thin_conv, ceil_div(problem.pixels, chosen.pixels - 2)
             x = x._replace(TAP_COLUMNS=constexpr(1), PAD_COLUMNS=constexpr(0))
         else:
             chosen = tiles.conv(problem, self.chip)
-            kernel, count = conv.conv, cdiv(problem.pixels, chosen.pixels)
+            kernel, count = conv.conv, ceil_div(problem.pixels, chosen.pixels)
         target, measured = self._tables(out, count)
         target = target if bias is None else target._replace(bias=bias)
-        grid = (count * cdiv(problem.outputs, chosen.channels), 1)
+        grid = (count * ceil_div(problem.outputs, chosen.channels), 1)
         self._stream(
             kernel, grid, chosen, x, activation(before), weight, target, problem.pixels, Aligned(problem.outputs)
         )
@@ -64,12 +63,12 @@ class Fused(Pointwise):
     def _pack_image(self, x: Tensor, before: Activation, filter: Filter) -> Tensor:
         x, order, shape = self._activated(x, before), jobs.image_layout(filter.weight), filter.output_shape(x.shape)
         height = (shape[2] - 1) * filter.stride + order.rows
-        width = cdiv((shape[3] - 1) * filter.stride + order.columns, 2) * 2
+        width = ceil_div((shape[3] - 1) * filter.stride + order.columns, 2) * 2
         packed = self.image((shape[0], order.inner, height, width))
         count = pixels(packed.shape)
         chosen = replace(tiles.pointwise("pack_image", count, order.inner, False, self.chip), channels=order.inner)
         sizes = (count, *x.shape[1:], height, width, filter.size // 2, *map(Long, x.stride()))
-        self._stream(layout.pack_image, (cdiv(count, chosen.pixels), 1), chosen, x, packed, *sizes)
+        self._stream(layout.pack_image, (ceil_div(count, chosen.pixels), 1), chosen, x, packed, *sizes)
         return packed
 
     def conv(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> Partials | None:
@@ -108,7 +107,7 @@ class Fused(Pointwise):
     def _both_gradients(
         self, gradient: Tensor, filter: Filter, into: GradientSink, weight_gradient: Tensor | None, chosen: Tiles
     ) -> Tensor | None:
-        count, across = pixels(gradient.shape), cdiv(into.shape[1], chosen.channels)
+        count, across = pixels(gradient.shape), ceil_div(into.shape[1], chosen.channels)
         splits, order = self._splits(count, across, chosen), jobs.backward_layout(filter.weight)
         partials = None if weight_gradient is None else self.table(splits, jobs.size_of(order))
         target, sums = self._tables(into, splits)
@@ -131,7 +130,7 @@ class Fused(Pointwise):
         count, channels, width = pixels(gradient.shape), plain.shape[1], shifted.rows.channels
         columns = jobs.size_of(order) // channels
         chosen = tiles.weight_gradient(Problem(count, channels, width, columns // width, self.math), self.chip)
-        across = cdiv(channels, chosen.channels) * cdiv(columns, chosen.depth)
+        across = ceil_div(channels, chosen.channels) * ceil_div(columns, chosen.depth)
         partials = self.table(self._splits(count, across, chosen), jobs.size_of(order))
         values = (rows(plain), activation(before), shifted, partials, count)
         self._stream(conv_backward.weight_gradient, (across, len(partials)), chosen, *values)

@@ -9,7 +9,6 @@ from torch import Tensor
 from . import hopper_rules as rules
 from . import jobs
 from .cudnn import WithCudnn
-from .hopper_rules import ceil_div
 from .primitives import (
     IDENTITY,
     Activation,
@@ -22,6 +21,7 @@ from .primitives import (
     pixels,
 )
 from .recording import Launch
+from .tiles import ceil_div
 
 STORE, POOL, GRADIENT, FROM_IMAGE = range(4)
 

@@ -4,16 +4,13 @@ import functools
 from dataclasses import dataclass
 
 from .chip import Chip
+from .tiles import ceil_div
 
 ROUND_PIXELS = 112
 WIDEST_STRIP = 56
 CHUNKS_AHEAD = 4  # that a dense layer prefetches into L2, beyond its three stages of shared memory
 STEM_BLOCKS_PER_PROCESSOR = 3
 STEM_ROWS = 15
-
-
-def ceil_div(size: int, step: int) -> int:
-    return -(-size // step)
 
 
 @dataclass(frozen=True)

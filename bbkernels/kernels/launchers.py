@@ -17,7 +17,7 @@ from torch import Tensor
 from . import native
 from .chip import Chip
 from .compiler import compile_all, is_constant
-from .recording import Launch, View, leaves, map_leaves
+from .recording import Launch, View, map_leaves
 
 Place = Callable[[View], tuple[int, int]]
 Launcher = Callable[[list[Tensor]], None]
@@ -82,7 +82,7 @@ def _load(compiled: Any, device: torch.device) -> int:
 def _slots(launch: Launch, place: Place) -> list[tuple[int, int]]:
     """Each argument as a position among the tensors, or -1, and 64 bits to add to that pointer."""
     slots = []
-    for _, value in leaves(launch.arguments):
+    for value in launch.leaves:
         if isinstance(value, View):
             slots.append(place(value))
         elif isinstance(value, float):

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .chip import Chip
 from .launchers import launcher_for, resolve
-from .recording import ALIGNMENT, Call, Launch, Layout, Recording, View, map_leaves, views
+from .recording import ALIGNMENT, Call, Launch, Layout, Recording, View, map_leaves
+from .tiles import ceil_div
 
 ARENA_ALIGNMENT = 1024
 Lifetime = tuple[int, int]
@@ -21,7 +22,7 @@ def lifetimes(recording: Recording) -> dict[int, Lifetime]:
     found: dict[int, Lifetime] = {}
     for time, work in enumerate(recording.work):
         made = [work.result] if isinstance(work, Call) else []
-        for buffer in [view.buffer for view in views(work)] + made:
+        for buffer in [view.buffer for view in work.views] + made:
             found[buffer] = (found.get(buffer, (time,))[0], time)
     end = len(recording.work)
     found |= {buffer: (found.get(buffer, (0,))[0], end) for buffer in recording.outputs.values()}
@@ -38,7 +39,7 @@ def pack_arena(sizes: dict[int, int], lives: dict[int, Lifetime]) -> tuple[dict[
         for other in sorted(rivals, key=offsets.__getitem__):
             if offset + sizes[buffer] <= offsets[other]:
                 break
-            offset = max(offset, -(-(offsets[other] + sizes[other]) // ARENA_ALIGNMENT) * ARENA_ALIGNMENT)
+            offset = max(offset, ceil_div(offsets[other] + sizes[other], ARENA_ALIGNMENT) * ARENA_ALIGNMENT)
         offsets[buffer] = offset
     return offsets, max((offsets[buffer] + sizes[buffer] for buffer in offsets), default=0)
 
@@ -122,14 +123,14 @@ class Plan:
     ) -> Callable[[list[Any]], None]:
         sizes = {buffer: self._layouts[buffer].span * self._layouts[buffer].dtype.itemsize for buffer in private}
         offsets, total = pack_arena(sizes, lives)
-        shared = sorted({view.buffer for launch in launches for view in views(launch)} - private)
+        shared = sorted({view.buffer for launch in launches for view in launch.views} - private)
         positions = {buffer: position for position, buffer in enumerate(shared)}
 
         def place(view: View) -> tuple[int, int]:
             return positions.get(view.buffer, len(shared)), offsets.get(view.buffer, 0) + view.byte_offset
 
         launcher = launcher_for(launches, place, self._chip, self.device)
-        arena, device = Layout((-(-total // 8),), (1,), torch.int64), self.device
+        arena, device = Layout((ceil_div(total, 8),), (1,), torch.int64), self.device
         return lambda buffers: launcher([*map(buffers.__getitem__, shared), arena.empty(device)])
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
 from . import tiles
@@ -23,6 +22,7 @@ from .primitives import (
     window_of,
 )
 from .recorder import Recorder
+from .tiles import ceil_div
 from .triton import arguments, norm, pool
 
 
@@ -32,8 +32,8 @@ class Pointwise(Recorder):
     ) -> Any:
         count, channels = pixels(out.tensor.shape), out.tensor.shape[1]
         chosen = tiles.pointwise(kernel.__name__, count, channels, out.measure, self.chip)
-        target, partials = self._tables(out, cdiv(count, chosen.pixels))
-        grid = (cdiv(count, chosen.pixels) * cdiv(channels, chosen.channels), 1)
+        target, partials = self._tables(out, ceil_div(count, chosen.pixels))
+        grid = (ceil_div(count, chosen.pixels) * ceil_div(channels, chosen.channels), 1)
         sizes = (count, *x.shape[2:], *out.tensor.shape[2:])
         self._stream(
             kernel,
@@ -50,8 +50,8 @@ class Pointwise(Recorder):
 
     def _unpool(self, gradient: Tensor, winners: Tensor | None, size: int, into: GradientSink) -> Any:
         count, channels = pixels(into.shape), into.shape[1]
-        chosen = tiles.unpool(0 if winners is None else size, count, channels, self.chip)
-        across = cdiv(channels, chosen.channels)
+        chosen = tiles.unpool(count, channels, self.chip)
+        across = ceil_div(channels, chosen.channels)
         splits = self._splits(count, across, chosen)
         target, sums = self._tables(into, splits)
         sizes = (count, *into.shape[2:], *gradient.shape[2:], *window_of(size, into.shape))
@@ -98,7 +98,7 @@ class Pointwise(Recorder):
         values = (moments, *table, count, channels - width, width, affine, channels, *weights)
         self._launch(
             norm.fold_batch,
-            (cdiv(channels, chosen.channels), 1),
+            (ceil_div(channels, chosen.channels), 1),
             chosen,
             *values,
             ROWS=chosen.pixels,
@@ -125,7 +125,7 @@ class Pointwise(Recorder):
     def settle(self, gradient: Tensor, correction: Correction | None, dropout: Dropout | None, out: Tensor) -> None:
         count, channels = pixels(out.shape), out.shape[1]
         chosen = tiles.pointwise("settle", count, channels, False, self.chip)
-        grid = (cdiv(count, chosen.pixels) * cdiv(channels, chosen.channels), 1)
+        grid = (ceil_div(count, chosen.pixels) * ceil_div(channels, chosen.channels), 1)
         mask = (dropout.keep, dropout.scale) if dropout else (None, 1.0)
         *terms, salt = (rows(correction.x), correction.terms, correction.salt) if correction else (None, None, 0)
         self._stream(norm.settle, grid, chosen, rows(gradient), *terms, *mask, rows(out), salt, count)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton import cdiv
 from triton.language import constexpr
 
 from . import jobs, tiles
@@ -19,7 +18,7 @@ from .primitives import (
     Sink,
 )
 from .recording import Aligned, Launch, Layout, Recording
-from .tiles import Tiles
+from .tiles import Tiles, ceil_div
 from .triton import arguments, finish, layout, norm
 from .triton.arguments import FilterLayout
 
@@ -70,7 +69,9 @@ class Recorder(Primitives):
             self._launch_filters(filters, math)
         for count, fields in self._folds.batches():
             width = 4096 if self.chip.interpreted else 256
-            self._launch(norm.fold_running, (cdiv(max(fields[1]), width), count), Tiles(1, 1), *fields, CHANNELS=width)
+            self._launch(
+                norm.fold_running, (ceil_div(max(fields[1]), width), count), Tiles(1, 1), *fields, CHANNELS=width
+            )
         for count, fields in self._updates.batches():
             self._launch(norm.update_running, (1, count), Tiles(1, 1, warps=8), *fields, CHANNELS=1024)
         self.recording.work += rest
@@ -80,10 +81,10 @@ class Recorder(Primitives):
             layouts = FilterLayout(*fields)
             chosen = tiles.pack(max(layouts.lines), max(layouts.inner), self.chip)
             most = max(
-                cdiv(a, chosen.pixels) * cdiv(b, chosen.channels)
+                ceil_div(a, chosen.pixels) * ceil_div(b, chosen.channels)
                 for a, b in zip(layouts.lines, layouts.inner, strict=True)
             )
-            grid = (min(most, cdiv(chosen.waves * self.chip.processors, count)), count)
+            grid = (min(most, ceil_div(chosen.waves * self.chip.processors, count)), count)
             self._launch(
                 layout.pack_filters,
                 grid,
@@ -116,7 +117,7 @@ class Recorder(Primitives):
 
     def _splits(self, count: int, across: int, chosen: Tiles) -> int:
         """How many programs share the pixels, given `across` programs for each of them."""
-        return max(1, min(chosen.waves * self.chip.processors // across, cdiv(count, 2 * chosen.pixels)))
+        return max(1, min(chosen.waves * self.chip.processors // across, ceil_div(count, 2 * chosen.pixels)))
 
     def _unpack(self, partials: Tensor, order: FilterLayout, out: Tensor) -> None:
         self._finish_sums(None)
@@ -129,9 +130,9 @@ class Recorder(Primitives):
         channels, size = norm.channels if norm else 0, weight.size if weight else 0
         by_channel = tiles.merge_sums(norm.rows if norm else 0, channels, self.chip)
         by_element = tiles.unpack(weight.rows if weight else 0, size, self.chip)
-        first = cdiv(channels, by_channel.channels)
+        first = ceil_div(channels, by_channel.channels)
         self._launch(
-            finish.finish, (first + cdiv(size, by_element.channels), 1), by_element, norm, weight, first,
+            finish.finish, (first + ceil_div(size, by_element.channels), 1), by_element, norm, weight, first,
             NORM_ROWS=by_channel.pixels, CHANNELS=by_channel.channels if norm else 0,
             WEIGHT_ROWS=by_element.pixels, ELEMENTS=by_element.channels if weight else 0,
         )  # fmt: skip

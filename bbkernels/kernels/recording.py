@@ -3,7 +3,10 @@
 A schedule is recorded once for each shape, on meta tensors, so recording needs no device.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +27,9 @@ class Long(int):
 
 @dataclass(frozen=True)
 class Layout:
+    """PyTorch can answer these questions about a meta tensor, but only after importing SymPy, which
+    would double the time of a first call."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -34,7 +40,31 @@ class Layout:
 
     @property
     def span(self) -> int:
-        return 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return 1 + sum(map(operator.mul, self.shape, self.strides)) - sum(self.strides)
+
+    @property
+    def contiguous(self) -> "Layout":
+        return Layout(self.shape, tuple(math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))), self.dtype)
+
+    @property
+    def dense(self) -> "Layout":
+        """Itself if it has neither gaps nor overlaps, and otherwise contiguous: autograd's layout for a gradient."""
+        filled = 1
+        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and stride != filled:
+                return self.contiguous
+            filled *= size
+        return self
+
+    @property
+    def suggests_channels_last(self) -> bool:
+        """Whether PyTorch's operators take this image to be channels-last, gaps or not."""
+        least = 1
+        for axis in (1, 3, 2, 0):
+            if self.strides[axis] < least or (axis == 0 and least == self.strides[1]):
+                return False
+            least = self.strides[axis] * self.shape[axis]
+        return True
 
     def empty(self, device: torch.device | str) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
@@ -54,9 +84,23 @@ class View:
         return self.offset * self.layout.dtype.itemsize
 
 
+class Work:
+    """Arguments may nest in tuples."""
+
+    arguments: tuple[Any, ...]
+
+    @functools.cached_property
+    def leaves(self) -> list[Any]:
+        return flatten(self.arguments)
+
+    @functools.cached_property
+    def views(self) -> list[View]:
+        return [leaf for leaf in self.leaves if type(leaf) is View]
+
+
 @dataclass(frozen=True)
-class Launch:
-    """A Triton kernel, or by name one of the extension's. Arguments may nest in tuples."""
+class Launch(Work):
+    """A Triton kernel, or by name one of the extension's."""
 
     kernel: Any
     arguments: tuple[Any, ...]
@@ -76,7 +120,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Work):
     """A PyTorch function. What it returns becomes buffer `result`."""
 
     function: Callable[..., Tensor]
@@ -89,23 +133,16 @@ class Call:
         return self.function.__name__
 
 
-def leaves(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Any]]:
-    if isinstance(tree, tuple):
-        for index, branch in enumerate(tree):
-            yield from leaves(branch, (*path, index))
-    else:
-        yield path, tree
+def flatten(tree: tuple[Any, ...]) -> list[Any]:
+    found = []
+    for branch in tree:
+        found += flatten(branch) if isinstance(branch, tuple) else [branch]
+    return found
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if not isinstance(tree, tuple):
-        return function(tree)
-    branches = [map_leaves(function, branch) for branch in tree]
-    return type(tree)(*branches) if hasattr(tree, "_fields") else tuple(branches)
-
-
-def views(work: Launch | Call) -> list[View]:
-    return [leaf for _, leaf in leaves(work.arguments) if isinstance(leaf, View)]
+def map_leaves(function: Callable[[Any], Any], tree: tuple[Any, ...]) -> tuple[Any, ...]:
+    branches = [map_leaves(function, branch) if isinstance(branch, tuple) else function(branch) for branch in tree]
+    return tuple.__new__(type(tree), branches)  # named or not
 
 
 class Recording:

@@ -35,12 +35,16 @@ class Problem:
         return 2 if self.math in HALF else 4
 
 
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
 def power_of_two(size: int, most: int, least: int = 16) -> int:
     return max(least, min(1 << most.bit_length() - 1, 1 << (size - 1).bit_length()))
 
 
 def programs(problem: Problem, tiles: Tiles) -> int:
-    return -(-problem.pixels // tiles.pixels) * -(-problem.outputs // tiles.channels)
+    return ceil_div(problem.pixels, tiles.pixels) * ceil_div(problem.outputs, tiles.channels)
 
 
 def _interpreted(problem: Problem) -> Tiles:
@@ -146,8 +150,8 @@ def pointwise(kernel: str, pixels: int, channels: int, reduces: bool, chip: Chip
     return Tiles((4096 if reduces and kernel == "average" else 2048) // width, width)
 
 
-def unpool(size: int, pixels: int, channels: int, chip: Chip) -> Tiles:
-    """`size` is a max pool's, or 0 for an average."""
+def unpool(pixels: int, channels: int, chip: Chip) -> Tiles:
+    """For the gradient of either pool."""
     if chip.interpreted:
         return pointwise("unpool", pixels, channels, True, chip)
     width = power_of_two(channels, 128, least=8)

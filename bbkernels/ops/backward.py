@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..kernels.primitives import Correction, Dropout, GradientSink, NormGradients, Primitives, Sink
@@ -159,6 +158,6 @@ class Backward:
 
     def _result(self, slot: int | None) -> Tensor | None:
         if slot in self.outline.wanted:
-            like = torch.empty_like(self.tensors[slot], device="meta")
-            self.results[slot] = self.k.allocate(like.shape, like.stride(), like.dtype)
+            like = self.outline.layouts[slot].dense
+            self.results[slot] = self.k.allocate(like.shape, like.strides, like.dtype)
         return self.results.get(slot)

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from ..kernels.backend import Backend, Precision
 from ..kernels.chip import chip_of
+from ..kernels.recording import Layout
 from ..version import VERSION
 from .program import MOST_PROGRAMS, Program, Signature, Signer, cut, program_for
 from .shapes import Described, stock_format
-from .steps import Average, Step, decode, encode, running_slots, slots
+from .steps import Average, Conv, Step, decode, encode, running_slots, slots
 
 
 class Request(NamedTuple):
@@ -77,8 +78,8 @@ def _(
     gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tensor | None, rest: list[Tensor], text: str
 ) -> list[Tensor]:
     (op,) = program_of(text, x, tensors, fake=True).ops
-    gradients = [op.outline.values[0].layout.empty(x.device), *map(torch.empty_like, tensors)]
-    return [tensor for tensor, wanted in zip(gradients, parse(text).wanted, strict=True) if wanted]
+    layouts = [op.outline.values[0].layout, *(Layout.of(tensor).dense for tensor in tensors)]
+    return [layout.empty(x.device) for layout, wanted in zip(layouts, parse(text).wanted, strict=True) if wanted]
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -112,7 +113,8 @@ def update_running(affines: Tensor, running: list[Tensor], x: Tensor, tensors: l
 
 def run_chain(steps: Sequence[Step], x: Tensor, tensors: list[Tensor], precision: Precision) -> Tensor:
     """What `Program` does in eager mode, in a form that Dynamo can trace."""
-    grad, memory_format = torch.is_grad_enabled(), stock_format(steps, x, tensors)
+    weights = {step.weight: Layout.of(tensors[step.weight]) for step in steps if isinstance(step, Conv)}
+    grad, memory_format = torch.is_grad_enabled(), stock_format(steps, Layout.of(x), weights)
     trains = grad and any([tensor.requires_grad for tensor in [x, *tensors]])  # noqa: C419 - for Dynamo
     for piece in cut(steps) if trains else [list(steps)]:
         used = [tensors[slot] for slot in slots(*piece)]

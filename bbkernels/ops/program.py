@@ -92,14 +92,10 @@ class Program:
         follower = Follower(layouts, backend.precision.dtype if backend.precision.autocast else None)
         wanted = frozenset(slot for slot, tensor in tensors.items() if grad and tensor.requires_grad)
         value, flows = Value(x.layout.shape, x.layout.dtype), grad and x.requires_grad
-        like, weights = (
-            x.layout.empty("meta"),
-            {s.weight: layouts[s.weight].empty("meta") for s in steps if isinstance(s, Conv)},
-        )
-        self.output_format = stock_format(steps, like, weights)
+        self.output_format = stock_format(steps, x.layout, layouts)
         # An image that is packed first is read in either format.
-        self.input_format = stock_format((), like, ()) if packs(steps[0], layouts) else torch.channels_last
-        layout = Layout.of(torch.empty_like(like, memory_format=self.input_format))
+        self.input_format = stock_format((), x.layout, {}) if packs(steps[0], layouts) else torch.channels_last
+        layout = value.layout if self.input_format == torch.channels_last else x.layout.contiguous
         self.ops: list[Op] = []
         for piece in cut(steps) if wanted or flows else [list(steps)]:
             outline = Outline(piece, value, follower, wanted, flows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,10 +40,10 @@ class Value:
         return replace(self, shape=(self.shape[0], channels, *self.shape[2:]))
 
 
-def stock_format(steps: Sequence[Step], x: Tensor, tensors: Any) -> torch.memory_format:
+def stock_format(steps: Sequence[Step], x: Layout, layouts: dict[int, Layout]) -> torch.memory_format:
     """Channels-last spreads from the input or any convolution's weight, except through a concatenation."""
-    for tensor in [x, *[tensors[step.weight] for step in steps if isinstance(step, Conv)]]:
-        if torch._prims_common.suggest_memory_format(tensor) == torch.channels_last:
+    for layout in [x, *[layouts[step.weight] for step in steps if isinstance(step, Conv)]]:
+        if layout.suggests_channels_last:
             return torch.channels_last
     return torch.contiguous_format
 
