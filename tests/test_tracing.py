@@ -92,6 +92,16 @@ def test_compile_obeys_a_changed_child(x):
         assert_close(compiled(x), stock(model, x))
 
 
+def test_compile_obeys_a_changed_tf32_setting(x, monkeypatch):
+    allowed, program_for = [], library.program_for
+    monkeypatch.setattr(library, "program_for", lambda *key: allowed.append(key[2].precision.tf32) or program_for(*key))
+    compiled = torch.compile(small_vgg().requires_grad_(False), fullgraph=True, backend="eager")
+    for allow in (True, False):
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=allow):
+            compiled(x)
+    assert allowed == [True, False]
+
+
 def test_opcheck(x, calls):
     model = small_densenet(block_config=(1,))
     torch.compile(model, fullgraph=True, backend="eager")(x.requires_grad_())

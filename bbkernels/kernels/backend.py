@@ -46,7 +46,11 @@ class Precision(NamedTuple):
     def of(x: Tensor) -> "Precision":
         """What PyTorch's settings ask of a convolution on `x`."""
         autocast = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-        dtype = torch.get_autocast_dtype(x.device.type) if autocast else x.dtype
+        return Precision.now(torch.get_autocast_dtype(x.device.type) if autocast else x.dtype, autocast)
+
+    @staticmethod
+    def now(dtype: torch.dtype, autocast: bool) -> "Precision":
+        """With TF32 if PyTorch allows it at the moment."""
         return Precision(dtype, autocast, dtype == torch.float32 and convolutions_allow_tf32())
 
 

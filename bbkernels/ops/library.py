@@ -23,26 +23,29 @@ from .steps import Average, Conv, Step, decode, encode, running_slots, slots
 
 class Request(NamedTuple):
     steps: tuple[Step, ...]
-    precision: Precision
+    dtype: torch.dtype
+    autocast: bool
     wanted: tuple[bool, ...]  # the gradient of x, and then of each tensor
     signer: Signer
 
 
 @functools.lru_cache(MOST_PROGRAMS)
 def parse(text: str) -> Request:
-    _, encoded, dtype, autocast, tf32, wanted = ast.literal_eval(text)
+    _, encoded, dtype, autocast, wanted = ast.literal_eval(text)
     steps = tuple(map(decode, encoded))
-    precision = Precision(getattr(torch, dtype.removeprefix("torch.")), autocast, tf32)
-    return Request(steps, precision, wanted, Signer(steps, [*slots(*steps), *running_slots(*steps)], wanted[1:]))
+    signer = Signer(steps, [*slots(*steps), *running_slots(*steps)], wanted[1:])
+    return Request(steps, getattr(torch, dtype.removeprefix("torch.")), autocast, wanted, signer)
 
 
 def program_of(text: str, x: Tensor, tensors: Sequence[Tensor], fake: bool = False) -> Program:
     request = parse(text)
     described = Described.of(x)._replace(requires_grad=request.wanted[0])
+    # Dynamo has no guard on cuDNN's TF32 setting, so it is read on every call, as cuDNN reads it.
+    precision = Precision.now(request.dtype, request.autocast)
     if fake:  # sizes may be symbolic, and so cannot be looked up
         signature = Signature(request.steps, request.signer.describe(tensors))
-        return Program(signature, described, Backend(x.device, request.precision, None), grad=True)
-    backend = Backend(x.device, request.precision, chip_of(x.device), separate_outputs=True)
+        return Program(signature, described, Backend(x.device, precision, None), grad=True)
+    backend = Backend(x.device, precision, chip_of(x.device), separate_outputs=True)
     return program_for(request.signer.remembered(tensors) or request.signer.sign(tensors), described, backend, True)
 
 
@@ -120,14 +123,7 @@ def run_chain(steps: Sequence[Step], x: Tensor, tensors: list[Tensor], precision
         used = [tensors[slot] for slot in slots(*piece)]
         wanted = tuple([grad and tensor.requires_grad for tensor in [x, *used]])
         text = repr(
-            (
-                VERSION,
-                tuple([encode(step) for step in piece]),
-                str(precision.dtype),
-                precision.autocast,
-                precision.tf32,
-                wanted,
-            )
+            (VERSION, tuple([encode(step) for step in piece]), str(precision.dtype), precision.autocast, wanted)
         )
         drops = any([layer.dropout for step in piece for layer in getattr(step, "layers", ())])  # noqa: C419
         outputs = chain(x, used, text, torch.rand((), device=x.device) if drops else None)
