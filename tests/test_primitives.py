@@ -67,7 +67,7 @@ class Subject:
         )
         names = [work.name for work in recording.work]
         if self.name.startswith(("hopper", "cudnn")):
-            assert any(name.startswith(expected or self.name) for name in names), names
+            assert any(name.startswith(expected or self.name.split()[0]) for name in names), names
         else:
             assert not any(name.startswith(("hopper", "cudnn")) for name in names), names
         plan = Plan(recording, chip, DEVICE)
@@ -99,7 +99,8 @@ class Subject:
 
 def subjects(*names):
     cases = []
-    for name in names:
+    # Asked to repeat, cuDNN gets only plain convolutions, which any device has.
+    for name in [*names, *["cudnn deterministic"] * ("cudnn" in names)]:
         if ("hopper" in name and not CHIP.hopper_kernels) or (name == "cudnn" and not ON_GPU):
             cases.append(pytest.param(None, id=name, marks=pytest.mark.skip(f"no {name} here")))
             continue
@@ -116,12 +117,13 @@ def subjects(*names):
 @pytest.fixture
 def subject(request, monkeypatch):
     chosen = request.param
-    monkeypatch.setattr(tiles, "prefers_cudnn", lambda *_: chosen.name == "cudnn")
+    monkeypatch.setattr(tiles, "prefers_cudnn", lambda *_: "cudnn" in chosen.name)
     monkeypatch.setattr(tiles, "tf32_math", lambda _: chosen.tf32)
     monkeypatch.setattr(hopper_rules, "prefers_halo", lambda *_: True)
     for name in RULES if chosen.name == "small gpu" else ():
         monkeypatch.setattr(tiles, name, lambda *values, rule=getattr(tiles, name): rule(*values[:-1], SMALL_GPU))  # noqa: B008
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=bool(chosen.tf32)):
+    deterministic = "deterministic" in chosen.name
+    with torch.backends.cudnn.flags(enabled=True, deterministic=deterministic, allow_tf32=bool(chosen.tf32)):
         yield chosen
 
 

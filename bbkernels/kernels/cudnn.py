@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.backends import cudnn
 from torch.nn.grad import conv2d_weight
 
 from . import jobs, tiles
@@ -20,9 +21,9 @@ def cudnn_conv(x: Tensor, weight: Tensor) -> Tensor:
 
 def cudnn_conv_relu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     pad = weight.shape[2] // 2
-    return torch.cudnn_convolution_relu(
-        x, weight, None if bias is None else bias.to(x.dtype), (1, 1), (pad, pad), (1, 1), 1
-    )
+    if cudnn.deterministic or torch.are_deterministic_algorithms_enabled() or not cudnn.enabled:
+        return F.conv2d(x, weight, bias, padding=pad).relu_()  # the fused call ignores these settings
+    return torch.cudnn_convolution_relu(x, weight, bias, (1, 1), (pad, pad), (1, 1), 1)
 
 
 def cudnn_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor:
@@ -58,7 +59,7 @@ class WithCudnn(Fused):
             is_dense(out.tensor) and out.tensor.dtype == self.dtype and out.after.affine is None and not out.dropout
         )
         if direct and out.after.relu:
-            self.recording.call(cudnn_conv_relu, self.label, out.tensor, x, weight, filter.bias)
+            self.recording.call(cudnn_conv_relu, self.label, out.tensor, x, weight, self._bias(filter))
         elif direct and filter.bias is None:
             self.recording.call(cudnn_conv, self.label, out.tensor, x, weight)
         else:

@@ -47,12 +47,6 @@ class HopperKernels(WithCudnn):
             filter.weight, (jobs.image_layout if filter.reads_image else jobs.forward_layout)(filter.weight)
         )
 
-    def _bias(self, filter: Filter) -> Tensor | None:
-        if filter.bias is None or filter.bias.dtype == self.dtype:
-            return filter.bias
-        column = filter.bias.view(-1, 1, 1, 1)
-        return self._packed(column, jobs.forward_layout(column))
-
     def _partials(self, out: Sink, rows: int) -> tuple[Partials | None, tuple[Tensor | None, ...]]:
         partials = self._new_partials(out, rows)
         return partials, (partials.table, partials.counts) if partials else (None, None)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .chip import Chip
-from .launchers import launcher_for, resolve
-from .recording import ALIGNMENT, Call, Launch, Layout, Recording, View, map_leaves
+from .launchers import launcher_for
+from .recording import ALIGNMENT, Call, Launch, Layout, Recording, View
 from .tiles import ceil_div
 
 ARENA_ALIGNMENT = 1024
@@ -102,16 +102,18 @@ class Plan:
         return Vectors(list(sizes), list(sizes.values()), whole) if len(sizes) > 1 else None
 
     def _calling(self, call: Call) -> Callable[[list[Any]], None]:
-        layout, layouts = self._layouts[call.result], self._layouts
+        layout = self._layouts[call.result]
+        views = [
+            (position, view, view.layout == self._layouts[view.buffer])
+            for position, view in enumerate(call.arguments)
+            if isinstance(view, View)
+        ]
 
         def run(buffers: list[Any]) -> None:
-            def bind(value: Any) -> Any:
-                if not isinstance(value, View):
-                    return value
-                whole = buffers[value.buffer]
-                return whole if value.layout == layouts[value.buffer] else resolve(value, whole, value.byte_offset)
-
-            result = call.function(*map_leaves(bind, call.arguments))
+            arguments = list(call.arguments)
+            for position, view, is_whole in views:
+                arguments[position] = buffers[view.buffer] if is_whole else view.within(buffers[view.buffer])
+            result = call.function(*arguments)
             if (result.stride(), result.dtype) != (layout.strides, layout.dtype):
                 result = layout.empty(result.device).copy_(result)
             buffers[call.result] = result

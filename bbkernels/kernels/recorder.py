@@ -11,12 +11,7 @@ from triton.language import constexpr
 from . import jobs, tiles
 from .chip import Chip
 from .operands import gradient_sink, sink
-from .primitives import (
-    GradientSink,
-    Partials,
-    Primitives,
-    Sink,
-)
+from .primitives import Filter, GradientSink, Partials, Primitives, Sink
 from .recording import Aligned, Launch, Layout, Recording
 from .tiles import Tiles, ceil_div
 from .triton import arguments, finish, layout, norm
@@ -103,6 +98,13 @@ class Recorder(Primitives):
         out = self.table(jobs.size_of(order), dtype=self.dtype)
         (filters or self._filters[self.math]).add(weight, out, *order)
         return out
+
+    def _bias(self, filter: Filter) -> Tensor | None:
+        """In the type of the products."""
+        if filter.bias is None or filter.bias.dtype == self.dtype:
+            return filter.bias
+        column = filter.bias.view(-1, 1, 1, 1)
+        return self._packed(column, jobs.forward_layout(column))
 
     def _tables(self, out: Sink | GradientSink, count: int) -> tuple[Any, Any]:
         """The kernel's view of a sink that `count` rows of tiles write, and what they measure."""

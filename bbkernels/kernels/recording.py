@@ -83,9 +83,12 @@ class View:
     def byte_offset(self) -> int:
         return self.offset * self.layout.dtype.itemsize
 
+    def within(self, buffer: Tensor) -> Tensor:
+        return buffer.as_strided(self.layout.shape, self.layout.strides, buffer.storage_offset() + self.offset)
+
 
 class Work:
-    """Arguments may nest in tuples."""
+    """A launch or a call."""
 
     arguments: tuple[Any, ...]
 
@@ -100,7 +103,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Launch(Work):
-    """A Triton kernel, or by name one of the extension's."""
+    """A Triton kernel, or by name one of the extension's. Arguments may nest in tuples."""
 
     kernel: Any
     arguments: tuple[Any, ...]
