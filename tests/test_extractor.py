@@ -41,6 +41,12 @@ def test_maps_and_their_gradient(build, names, channels_last):
     assert all(maps[name].stride() == expected[name].stride() for name in names)
 
 
+def test_a_map_survives_an_in_place_layer_after_it():
+    inner = torch.nn.Sequential(torch.nn.Identity(), torch.nn.ReLU(inplace=True))
+    model, x = torch.nn.Sequential(small_vgg()[0], inner).requires_grad_(False), randn(1, 3, 8, 8, channels_last=True)
+    assert_close(bbkernels.FeatureExtractor(model, ["0", "1"])(x), by_hooks(model, ["0", "1"], x))
+
+
 def test_it_stops_after_the_last_name():
     model = small_densenet()
     bbkernels.FeatureExtractor(model, ["features.denseblock1"])(randn(2, 3, 24, 20))

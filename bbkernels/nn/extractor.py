@@ -7,13 +7,24 @@ import torch
 from torch import Tensor, nn
 
 from . import dispatch
-from .known import known
+from .known import LEAF_ROLES, RELU, known
 from .reader import Children
 from .runs import named
 
 
-def in_order(prefix: str, module: nn.Module, names: list[str]) -> Iterator[tuple[str, nn.Module | None]]:
-    """The calls that `module` makes, opened up as far as `names` need. None marks the end of one that was opened."""
+def containers_of(names: list[str]) -> set[str]:
+    return {name.rsplit(".", depth)[0] for name in names for depth in range(1, name.count(".") + 1)}
+
+
+def never_writes_its_input(module: nn.Module) -> bool:
+    kind = known(type(module)).kind
+    if kind in ("sequence", "unit"):
+        return any(map(never_writes_its_input, list(module.children())[:1]))
+    return kind in ("block", "norm_act") or LEAF_ROLES.get(type(module), RELU) != RELU
+
+
+def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple[str, nn.Module | None]]:
+    """The calls that `module` makes, and those inside the `opened` ones, whose ends None marks."""
     entry = known(type(module))
     if entry.kind not in ("sequence", "unit", "classifier"):
         raise ValueError(
@@ -22,8 +33,8 @@ def in_order(prefix: str, module: nn.Module, names: list[str]) -> Iterator[tuple
         )
     children: Any = [(name, module._modules[name]) for name in entry.calls] or list(module._modules.items())
     for name, child in named(prefix, children):
-        if any(wanted.startswith(f"{name}.") for wanted in names):
-            yield from in_order(name, child, names)
+        if name in opened:
+            yield from in_order(name, child, opened)
             yield name, None
         else:
             yield name, child
@@ -39,7 +50,7 @@ class FeatureExtractor(nn.Module):
         super().__init__()
         self.model, self.names = model, [names] if isinstance(names, str) else [str(name) for name in names]
         self.training = model.training
-        reachable = [name for name, _ in in_order("", model, self.names)]
+        reachable = [name for name, _ in in_order("", model, containers_of(self.names))]
         if not self.names or not set(self.names) <= set(reachable):
             unknown = [name for name in self.names if name not in reachable]
             raise ValueError(f"The model has no feature map named {unknown or 'at all'}; expected some of {reachable}")
@@ -47,7 +58,7 @@ class FeatureExtractor(nn.Module):
     def _stages(self) -> list[tuple[str, Children]]:
         stages: list[tuple[str, Children]] = []
         children: Children = []
-        for name, child in in_order("", self.model, self.names):
+        for name, child in in_order("", self.model, containers_of(self.names)):
             children += [] if child is None else [(f"model.{name}", child)]
             if name in self.names:
                 stages.append((name, children))
@@ -58,7 +69,7 @@ class FeatureExtractor(nn.Module):
         maps: dict[str, Tensor] = {}
         memory_format: torch.memory_format | None = None
         for name, children in self._stages():
-            if maps and children and getattr(children[0][1], "inplace", False):
+            if children and any(x is kept for kept in maps.values()) and not never_writes_its_input(children[0][1]):
                 x = x.clone()
             if dispatch.bypassed(x):
                 for _, child in children:

@@ -57,11 +57,12 @@ class Signer:
 
 def cut(steps: Sequence[Step]) -> list[list[Step]]:
     """Split between each pool and the convolution after it, where the image is small and is saved
-    anyway. Each piece frees what it saved, and hands over its gradients, as soon as it is done."""
+    anyway. Each piece frees what it saved, and hands over its gradients, as soon as it is done. A pool
+    alone, as after a feature map that the caller takes, has too little of either to pay for an op."""
     pieces = [[steps[0]]]
     for last, step in itertools.pairwise(steps):
         pools = isinstance(last, MaxPool) or (isinstance(last, Average) and last.size != 1)
-        if pools and isinstance(step, Conv):
+        if pools and isinstance(step, Conv) and len(pieces[-1]) > 1:
             pieces.append([])
         pieces[-1].append(step)
     return pieces
