@@ -167,6 +167,14 @@ def test_forward_mode_and_torch_func_fall_back(model, x, transform):
         assert_like_stock(model, x, transform)
 
 
+@pytest.mark.parametrize("transform", [dual, per_sample])
+def test_they_work_on_a_memory_efficient_model(x, transform):
+    model, efficient = small_densenet().eval(), small_densenet(memory_efficient=True).eval()
+    efficient.load_state_dict(model.state_dict())
+    with bbkernels.fusion("auto"):
+        assert_close(transform(efficient, x), transform(model, x))
+
+
 def test_functional_call_stays_fused(model, x):
     before, doubled = model.eval()(x), {name: 2 * weight for name, weight in model.named_parameters()}
     assert_like_stock(model, x, lambda model, x: torch.func.functional_call(model, doubled, x))

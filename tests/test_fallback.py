@@ -17,6 +17,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import bbkernels
+from bbkernels.cli.accuracy import projection
+from bbkernels.cli.bench import saved_bytes
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 STEM, BLOCK, TRANSITION = "features.conv0", "features.denseblock1", "features.transition1"
@@ -83,6 +85,26 @@ def test_only_the_changed_run_falls_back(model, x, case):
         model(x)
     with bbkernels.fusion("auto"):
         assert_like_stock(model, x)
+
+
+@pytest.mark.parametrize("bottleneck", [True, False])
+def test_a_block_that_fell_back_still_recomputes_and_updates_its_statistics_once(x, bottleneck):
+    plain, efficient = (
+        small_densenet(block_config=(6,), bottleneck=bottleneck, memory_efficient=flag) for flag in (False, True)
+    )
+    efficient.load_state_dict(plain.state_dict())
+
+    def step(model):
+        layer(model.features).relu1 = nn.GELU()
+        doubled = {name: 2 * weight for name, weight in model.named_parameters()}
+        loss = projection(torch.func.functional_call(model, doubled, x))
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return [weight.grad for weight in model.parameters()], list(model.buffers())
+
+    with bbkernels.fusion("auto"):
+        assert_close(step(efficient), step(plain))
+    assert saved_bytes(efficient, x, "auto") < 0.7 * saved_bytes(plain, x, "auto")
 
 
 def test_pruning(model, x):

@@ -236,7 +236,8 @@ def test_memory_efficient_brings_the_shared_buffer_to_any_device():
         model(x)
     with bbkernels.fusion("auto"):
         assert_like_stock(model, x)
-    assert saved_bytes(model, x, "auto") < saved_bytes(model, x, "off") / 3
+    usual = small_densenet(block_config=(8,)).cpu().double()
+    assert saved_bytes(model, x, "auto") < saved_bytes(usual, x, "auto") / 3
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from helpers import assert_close, assert_like_stock, randn, results, small_densenet, small_vgg, stock
+from torch._dynamo import lookup_backend
 from torchvision.models.feature_extraction import create_feature_extractor
 
 import bbkernels
@@ -92,6 +93,19 @@ def test_compile_obeys_a_changed_child(x):
         assert_close(compiled(x), stock(model, x))
 
 
+def test_a_compiled_block_that_fell_back_recomputes(x):
+    model = small_densenet(memory_efficient=True)
+    model.features.denseblock1.denselayer1.relu1 = torch.nn.GELU()
+    twin, graphs = copy.deepcopy(model), []
+    for module in twin.modules():
+        module.memory_efficient = False
+    backend = lambda graph, inputs: graphs.append(graph.code) or lookup_backend("aot_eager")(graph, inputs)  # noqa: E731
+    with bbkernels.fusion("auto"):
+        ours = results(torch.compile(model, fullgraph=True, backend=backend), x)
+    assert_close((ours, list(model.buffers())), (stock(results, twin, x), list(twin.buffers())))
+    assert "checkpoint" in graphs[0]
+
+
 def test_compile_obeys_a_changed_tf32_setting(x, monkeypatch):
     allowed, program_for = [], library.program_for
     monkeypatch.setattr(library, "program_for", lambda *key: allowed.append(key[2].precision.tf32) or program_for(*key))
@@ -130,7 +144,10 @@ EXPORTERS = {
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("exporter", EXPORTERS)
-@pytest.mark.parametrize("build", [small_densenet, lambda: bbkernels.VGG(bbkernels.make_layers([512, "M"]), 3, False)])
+@pytest.mark.parametrize(
+    "build",
+    [lambda: small_densenet(memory_efficient=True), lambda: bbkernels.VGG(bbkernels.make_layers([512, "M"]), 3, False)],
+)
 def test_exporters_give_plain_operators(exporter, build, x):
     model = build().to(x.device).eval()
     before = model(x)

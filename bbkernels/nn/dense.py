@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from . import dispatch
+from .recompute import can_recompute, recomputed
 
 
 class PlainLayer(nn.Module):
@@ -20,12 +21,18 @@ class PlainLayer(nn.Module):
         self.drop_rate = float(drop_rate)
         self.memory_efficient = memory_efficient
 
-    def convolve(self, x: Tensor) -> Tensor:
-        out: Tensor = self.conv1(self.relu1(self.norm1(x)))
+    def first_conv(self, features: list[Tensor]) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
+            if self.memory_efficient and can_recompute(features):
+                return recomputed([self.norm1, self.relu1, self.conv1], features)
+        out: Tensor = self.conv1(self.relu1(self.norm1(torch.cat(features, 1))))
         return out
 
+    def second_conv(self, x: Tensor) -> Tensor:
+        return x
+
     def forward(self, input: Tensor | list[Tensor]) -> Tensor:
-        out = self.convolve(torch.cat(input, 1) if isinstance(input, list) else input)
+        out = self.second_conv(self.first_conv(input if isinstance(input, list) else [input]))
         return F.dropout(out, self.drop_rate, self.training) if self.drop_rate > 0 else out
 
 
@@ -40,8 +47,8 @@ class DenseLayer(PlainLayer):
         self.relu2 = nn.ReLU(inplace=True)
         self.conv2 = nn.Conv2d(bn_size * growth_rate, growth_rate, 3, padding=1, bias=False)
 
-    def convolve(self, x: Tensor) -> Tensor:
-        out: Tensor = self.conv2(self.relu2(self.norm2(self.conv1(self.relu1(self.norm1(x))))))
+    def second_conv(self, x: Tensor) -> Tensor:
+        out: Tensor = self.conv2(self.relu2(self.norm2(x)))
         return out
 
 

@@ -35,6 +35,11 @@ def being_traced(x: Any) -> bool:
     return torch.compiler._is_exporting_flag or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
 
 
+def being_transformed() -> bool:
+    """By torch.func or forward-mode AD."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def why_not_input(x: Any) -> str | None:
     if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x.dim() != 4:
         return "the input is not a dense tensor of 4 dimensions"
@@ -44,7 +49,7 @@ def why_not_input(x: Any) -> str | None:
         return "the batch has more than 2^30 pixels"
     if torch.compiler.is_compiling():
         return None
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+    if being_transformed():
         return "torch.func and forward-mode AD need PyTorch's own operators"
     if torch._C._len_torch_dispatch_stack() or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return "a dispatch mode or a tensor subclass needs to see PyTorch's own operators"
