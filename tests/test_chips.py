@@ -1,6 +1,8 @@
 """Every kernel, with the tiles that its rules choose, compiles for each chip and fits its shared memory."""
 
+import dataclasses
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +12,7 @@ import torch
 from compile_for import BF16, CHIPS, launches
 
 import bbkernels
+from bbkernels.kernels.compiler import variant_of
 
 
 def compile_for(*arguments):
@@ -28,6 +31,19 @@ def test_densenet_121(capability):
 @pytest.mark.parametrize("capability", CHIPS)
 def test_every_family_precision_and_size(capability):
     compile_for(capability, "--all")
+
+
+@pytest.mark.parametrize("hopper", [False, True])
+@pytest.mark.parametrize("training", [False, True])
+def test_a_stream_of_new_sizes_stops_needing_new_kernels(hopper, training):
+    with torch.device("meta"):
+        model = bbkernels.DenseNet(32, (2, 2, 2, 2))
+    chip, draw, variants, counts = dataclasses.replace(CHIPS[90], hopper_kernels=hopper), random.Random(0), set(), []
+    for _ in range(200):
+        work = launches(model, (8, 3, draw.randint(64, 640), draw.randint(64, 640)), BF16, training, chip)
+        variants |= {variant_of(launch, chip.capability) for launch in work if not launch.is_native}
+        counts.append(len(variants))
+    assert counts[-1] == counts[99] <= 2 * counts[0]
 
 
 @pytest.mark.parametrize("growth", [12, 48])

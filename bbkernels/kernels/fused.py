@@ -45,7 +45,8 @@ class Fused(Pointwise):
     ) -> Any:
         shape = out.tensor.shape if isinstance(out, Sink) else out.shape
         taps = int(x.TAP_ROWS.value * x.TAP_COLUMNS.value)
-        problem = Problem(pixels(shape), x.rows.channels, shape[1], taps, self.math, not before.identity)
+        rereads = isinstance(out, GradientSink) and out.x is not None
+        problem = Problem(pixels(shape), x.rows.channels, shape[1], taps, self.math, not before.identity, rereads)
         if chosen := tiles.thin_conv(problem, self.chip):
             kernel, count = conv.thin_conv, ceil_div(problem.pixels, chosen.pixels - 2)
             x = x._replace(TAP_COLUMNS=constexpr(1), PAD_COLUMNS=constexpr(0))

@@ -29,6 +29,7 @@ class Problem:
     taps: int
     math: str  # "bf16", "fp16", "tf32", "tf32x3" or "fp32"
     activated: bool = False
+    rereads: bool = False  # the epilogue loads a tile of the layer's input, as most gradients' do
 
     @property
     def itemsize(self) -> int:
@@ -70,6 +71,8 @@ def conv(problem: Problem, chip: Chip) -> Tiles:
     tiles = Tiles(128, channels, depth, 4, 3)
     if programs(problem, tiles) < 4 * chip.processors:
         tiles = replace(tiles, pixels=64)
+    elif problem.rereads and problem.math == "tf32" and channels == 128:
+        tiles = replace(tiles, warps=8)  # four would spill registers
     if programs(problem, tiles) < chip.processors // 2:
         depth = power_of_two(problem.inputs, 256 // problem.itemsize)
         tiles = Tiles(32, min(channels, 32), depth, 4, 3)
