@@ -22,6 +22,7 @@ from .recording import Launch, View, map_leaves
 Place = Callable[[View], tuple[int, int]]
 Launcher = Callable[[list[Tensor]], None]
 
+SCRATCH = [(-1, 0)] * 2  # Triton appends two pointers, which our kernels never use
 _interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
 
 
@@ -103,8 +104,7 @@ def _in_plan(launches: Sequence[Launch], place: Place, chip: Chip, device: torch
             continue
         kernel = next(kernels)
         shape = (*launch.grid, 32 * kernel.metadata.num_warps, kernel.metadata.shared)
-        slots += [(-1, 0)] * 2  # Triton appends two scratch pointers, which our kernels never use
-        if not plan.add_compiled(_load(kernel, device), *shape, kernel.metadata.launch_pdl, slots):
+        if not plan.add_compiled(_load(kernel, device), *shape, kernel.metadata.launch_pdl, slots + SCRATCH):
             return None
     return plan
 
