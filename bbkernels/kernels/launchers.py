@@ -21,6 +21,7 @@ from .recording import Launch, View, map_leaves
 
 Place = Callable[[View], tuple[int, int]]
 Launcher = Callable[[list[Tensor]], None]
+Template = tuple[tuple[Any, ...], tuple[tuple[int, int, int], ...], tuple[tuple[int, Any], ...]]
 
 SCRATCH = [(-1, 0)] * 2  # Triton appends two pointers, which our kernels never use
 _interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
@@ -32,14 +33,19 @@ def resolve(view: View, tensor: Tensor, byte_offset: int) -> Tensor:
     return empty.set_(tensor.untyped_storage(), int(start), view.layout.shape, view.layout.strides)
 
 
+def plain(value: Any) -> Any:
+    """An argument without the type that it has for the compiler's sake."""
+    value = getattr(value, "value", value)  # a constexpr
+    return int(value) if isinstance(value, int) else value
+
+
 def in_interpreter(launches: Sequence[Launch], place: Place) -> Launcher:
     def run(tensors: list[Tensor]) -> None:
         def bind(value: Any) -> Any:
             if isinstance(value, View):
                 position, offset = place(value)
                 return resolve(value, tensors[position], offset)
-            value = getattr(value, "value", value)  # a constexpr
-            return int(value) if isinstance(value, int) else value
+            return plain(value)
 
         with _interpreter_lock, np.errstate(all="ignore"):
             for launch in launches:
@@ -54,22 +60,42 @@ def _copy_for(compiled: Any, device: torch.device) -> Any:
     return copy.copy(compiled)
 
 
+def _template(tree: tuple[Any, ...], place: Place) -> Template:
+    """Arguments that lack only their addresses: the fixed values, the views' places, and the inner tuples.
+
+    Many plans are kept, so it is all plain tuples of numbers, which the garbage collector skips.
+    """
+    branches = list(enumerate(tree))
+    return (
+        tuple([None if isinstance(branch, (View, tuple)) else plain(branch) for branch in tree]),
+        tuple([(index, *place(branch)) for index, branch in branches if isinstance(branch, View)]),
+        tuple([(index, _template(branch, place)) for index, branch in branches if isinstance(branch, tuple)]),
+    )
+
+
+def _fill(template: Template, pointers: list[int]) -> tuple[Any, ...]:
+    fixed, views, inner = template
+    values = list(fixed)
+    for index, position, offset in views:
+        values[index] = pointers[position] + offset
+    for index, branch in inner:
+        values[index] = _fill(branch, pointers)
+    return tuple(values)
+
+
 def from_python(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Launcher:
-    kernels = compile_all(launches, chip.capability)
-    runners = [_copy_for(kernel, device)[(*launch.grid, 1)] for kernel, launch in zip(kernels, launches, strict=True)]
+    prepared = [
+        (
+            _copy_for(kernel, device)[(*launch.grid, 1)],
+            _template((*launch.arguments, *launch.constants.values()), place),
+        )
+        for kernel, launch in zip(compile_all(launches, chip.capability), launches, strict=True)
+    ]
 
     def run(tensors: list[Tensor]) -> None:
-        pointers = [tensor.data_ptr() for tensor in tensors]
-        stream = torch.cuda.current_stream(device).cuda_stream
-
-        def bind(value: Any) -> Any:
-            if type(value) is not View:
-                return value
-            position, offset = place(value)
-            return pointers[position] + offset
-
-        for runner, launch in zip(runners, launches, strict=True):
-            runner(*map_leaves(bind, launch.arguments), *launch.constants.values(), stream=stream)
+        pointers, stream = list(map(Tensor.data_ptr, tensors)), torch.cuda.current_stream(device).cuda_stream
+        for runner, template in prepared:
+            runner(*_fill(template, pointers), stream=stream)
 
     return run
 
