@@ -10,6 +10,7 @@ from torch._dynamo import lookup_backend
 from torchvision.models.feature_extraction import create_feature_extractor
 
 import bbkernels
+from bbkernels.cli.accuracy import projection
 from bbkernels.ops import library
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
@@ -81,6 +82,15 @@ def test_compiled_dropout_differs_between_calls_and_autocast_holds(x):
         first, second = twice(x)
     assert first.dtype == torch.float16
     assert not torch.equal(first, second)
+
+
+def test_a_compiled_feature_extractor(x, calls):
+    extractor = bbkernels.FeatureExtractor(small_vgg().requires_grad_(False), ["0", "3", "8"])
+    x, loss = x.contiguous(memory_format=torch.channels_last), lambda maps: sum(map(projection, maps.values()))
+    compiled = torch.compile(extractor, fullgraph=True, backend="aot_eager")
+    ours, theirs = compiled(x.requires_grad_()), stock(extractor, x)
+    assert_close((ours, torch.autograd.grad(loss(ours), x)), (theirs, torch.autograd.grad(loss(theirs), x)))
+    assert calls
 
 
 def test_compile_obeys_a_changed_child(x):
