@@ -38,10 +38,6 @@ class HopperKernels(WithCudnn):
         arguments = self.recording.refer((int(self.dtype == torch.bfloat16), *values))
         self.recording.work.append(Launch(f"hopper_{name}", arguments, label=self.label))
 
-    def _turn(self) -> int:
-        self._backwards = not self._backwards
-        return int(self._backwards)
-
     def _forward_filter(self, filter: Filter) -> Tensor:
         return self._packed(
             filter.weight, (jobs.image_layout if filter.reads_image else jobs.forward_layout)(filter.weight)

@@ -27,12 +27,6 @@ SCRATCH = [(-1, 0)] * 2  # Triton appends two pointers, which our kernels never 
 _interpreter_lock = threading.Lock()  # the interpreter keeps its state in globals
 
 
-def resolve(view: View, tensor: Tensor, byte_offset: int) -> Tensor:
-    start = (tensor.storage_offset() * tensor.itemsize + byte_offset) // view.layout.dtype.itemsize
-    empty = torch.empty(0, dtype=view.layout.dtype, device=tensor.device)
-    return empty.set_(tensor.untyped_storage(), int(start), view.layout.shape, view.layout.strides)
-
-
 def plain(value: Any) -> Any:
     """An argument without the type that it has for the compiler's sake."""
     value = getattr(value, "value", value)  # a constexpr
@@ -44,7 +38,7 @@ def in_interpreter(launches: Sequence[Launch], place: Place) -> Launcher:
         def bind(value: Any) -> Any:
             if isinstance(value, View):
                 position, offset = place(value)
-                return resolve(value, tensors[position], offset)
+                return value.within(tensors[position], offset)
             return plain(value)
 
         with _interpreter_lock, np.errstate(all="ignore"):

@@ -58,7 +58,7 @@ class Stage:
     """Launches that follow one another, or one PyTorch call."""
 
     allocate: list[tuple[int, Layout]]
-    vectors: "Vectors | None"
+    vectors: Vectors | None
     run: Callable[[list[Any]], None]
     release: list[int]
 
@@ -112,7 +112,8 @@ class Plan:
         def run(buffers: list[Any]) -> None:
             arguments = list(call.arguments)
             for position, view, is_whole in views:
-                arguments[position] = buffers[view.buffer] if is_whole else view.within(buffers[view.buffer])
+                buffer = buffers[view.buffer]
+                arguments[position] = buffer if is_whole else view.within(buffer, view.byte_offset)
             result = call.function(*arguments)
             if (result.stride(), result.dtype) != (layout.strides, layout.dtype):
                 result = layout.empty(result.device).copy_(result)

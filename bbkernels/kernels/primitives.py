@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from .recording import contiguous_strides
+
 NO_WINNER = 255
 MOST_IMAGE_CHANNELS = 8
 
@@ -181,7 +183,7 @@ class Primitives(ABC):
         return self.allocate(shape, channels_last_strides(shape, padded), dtype or self.dtype)
 
     def table(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.allocate(shape, torch.empty(shape, device="meta").stride(), dtype or self.exact)
+        return self.allocate(shape, contiguous_strides(shape), dtype or self.exact)
 
     @abstractmethod
     def conv(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> Partials | None:

@@ -47,9 +47,13 @@ class Recorder(Primitives):
         )
         self.recording.work.append(launch)
 
+    def _turn(self) -> int:
+        self._backwards = not self._backwards
+        return int(self._backwards)
+
     def _stream(self, kernel: Any, grid: tuple[int, int], shape: Tiles, *values: Any, **constants: Any) -> None:
         """Launch a kernel that passes over an image, the other way round from the last such one."""
-        self._backwards = not self._backwards
+        self._turn()
         sizes = {"PIXELS": shape.pixels, "CHANNELS": shape.channels, "DEPTH": shape.depth, "MATH": self.math}
         self._launch(kernel, grid, shape, *values, **sizes, **constants)
 

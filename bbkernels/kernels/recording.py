@@ -25,6 +25,10 @@ class Long(int):
     """An integer that kernels always take as 64 bits."""
 
 
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 @dataclass(frozen=True)
 class Layout:
     """PyTorch can answer these questions about a meta tensor, but only after importing SymPy, which
@@ -44,7 +48,7 @@ class Layout:
 
     @property
     def contiguous(self) -> "Layout":
-        return Layout(self.shape, tuple(math.prod(self.shape[i + 1 :]) for i in range(len(self.shape))), self.dtype)
+        return Layout(self.shape, contiguous_strides(self.shape), self.dtype)
 
     @property
     def dense(self) -> "Layout":
@@ -83,8 +87,11 @@ class View:
     def byte_offset(self) -> int:
         return self.offset * self.layout.dtype.itemsize
 
-    def within(self, buffer: Tensor) -> Tensor:
-        return buffer.as_strided(self.layout.shape, self.layout.strides, buffer.storage_offset() + self.offset)
+    def within(self, memory: Tensor, byte_offset: int) -> Tensor:
+        """The view, so far into `memory`: its own buffer, or an arena of another type."""
+        layout = self.layout
+        typed = memory if memory.dtype == layout.dtype else memory.view(layout.dtype)
+        return typed.as_strided(layout.shape, layout.strides, typed.storage_offset() + byte_offset // typed.itemsize)
 
 
 class Work:

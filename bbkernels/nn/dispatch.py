@@ -145,15 +145,16 @@ def bypassed(x: Any) -> bool:
     return current_mode() == "off" or being_traced(x)
 
 
-def run_sequence(container: nn.Module, children: Children, x: Any, whole: bool = False) -> Any:
-    segments = remembered(container, "", children, lambda reader: find_runs(children, whole, reader))
-    return formatted(*Call(container).segments(segments, x))
-
-
-def run_stage(container: nn.Module, name: str, children: Children, x: Any, owed: Format) -> tuple[Any, Format]:
-    """One of several sequences that a container runs in turn."""
-    segments = remembered(container, name, children, lambda reader: find_runs(children, False, reader))
+def run_stage(
+    container: nn.Module, name: str, children: Children, x: Any, owed: Format, whole: bool = False
+) -> tuple[Any, Format]:
+    """One of the sequences that a container runs in turn."""
+    segments = remembered(container, name, children, lambda reader: find_runs(children, whole, reader))
     return Call(container).segments(segments, x, owed)
+
+
+def run_sequence(container: nn.Module, children: Children, x: Any, whole: bool = False) -> Any:
+    return formatted(*run_stage(container, "", children, x, None, whole))
 
 
 def run_block(block: Any, x: Any, concatenates: bool) -> Any:
