@@ -19,7 +19,8 @@ STEPS_PER_POINT = 13
 def test_fashion_mnist(name: str, model: str, tmp_path: Path) -> None:
     skip_if_recorded("training", name, "bbkernels", "PyTorch")
     data = ["--data", os.environ["FASHION_MNIST"]] if "FASHION_MNIST" in os.environ else []
-    subprocess.run([sys.executable, EXAMPLE, "--model", model, "--out", tmp_path / "run.png", *data], check=True)
+    command = [sys.executable, EXAMPLE, "--model", model, "--out", tmp_path / "run.png", *data]
+    subprocess.run(command, env=os.environ | {"BBKERNELS_FUSION": "strict"}, check=True)
     for contender, run in json.loads((tmp_path / "run.json").read_text()).items():
         losses = run["losses"]
         run["losses"] = [

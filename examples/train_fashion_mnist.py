@@ -83,11 +83,10 @@ def train(model: nn.Module, training: Split, test: Split, epochs: int, batch: in
 
 
 def compare(model: nn.Module, training: Split, test: Split, epochs: int, batch: int) -> dict[str, dict[str, Any]]:
-    runs = {}
-    for label, mode in (("bbkernels", "auto"), ("PyTorch", "off")):
-        with bbkernels.fusion(mode):
-            runs[label] = train(copy.deepcopy(model), training, test, epochs, batch, label)
-    return runs
+    ours = train(copy.deepcopy(model), training, test, epochs, batch, "bbkernels")
+    with bbkernels.fusion("off"):
+        theirs = train(copy.deepcopy(model), training, test, epochs, batch, "PyTorch")
+    return {"bbkernels": ours, "PyTorch": theirs}
 
 
 def plot(runs: dict[str, dict[str, Any]], path: Path) -> None:
