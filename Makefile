@@ -1,55 +1,70 @@
-# Each target sets up what it needs in $(VENV). With nvcc on the PATH the extension is built too.
+# Each target sets up what it needs in $(VENV). With nvcc on the PATH the extension and the simulator are built too.
 PYTHON ?= python3
 VENV ?= .venv
+MINUTES ?= 60
 BIN = $(VENV)/bin
 SOURCES = pyproject.toml setup.py $(wildcard csrc/*)
-PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+NATIVE_CODE = $(shell find csrc simulator tests -name '*.c' -o -name '*.cpp' -o -name '*.cu' -o -name '*.h' -o -name '*.cuh')
+PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
+NVCC = $(shell command -v nvcc)
+HAS_GPU = $(shell $(BIN)/python -c 'import torch; print("yes" * torch.cuda.is_available())')
 
-.PHONY: demo test test-all test-oldest lint format sanitize benchmark
+# $(call simulated,CHIP,MARKERS) runs tests in the simulator, if there is an nvcc to build it.
+simulated = $(if $(NVCC),$(BIN)/python -m simulator --chip $(1) $(PYTEST) -m '$(2)')
+# What the simulator runs, the interpreter need not.
+UNSIMULATED = $(if $(NVCC),and not (core and interpreted))
+# All that depends on the chip.
+KERNEL_TESTS = (core or compiled or primitive) and not slow
+
+.PHONY: demo test test-all test-chips test-oldest lint format sanitize benchmark
 
 $(VENV)/installed: $(SOURCES)
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[test]' $(PINS)
 	touch $@
 
+demo: ON_A_GPU = $(BIN)/python $(if $(HAS_GPU),,$(if $(NVCC),-m simulator))
 demo: $(VENV)/installed
-	$(BIN)/python -m bbkernels info
-	$(BIN)/python -m bbkernels verify
-	$(BIN)/python -m bbkernels bench
+	$(ON_A_GPU) -m bbkernels info
+	$(ON_A_GPU) -m bbkernels verify
+	$(ON_A_GPU) -m bbkernels bench
 
 test: $(VENV)/installed
-	$(PYTEST)
+	$(BIN)/python $(PYTEST) -m 'not slow $(UNSIMULATED)'
+	$(call simulated,90,core and not slow)
+	$(call simulated,89,core and not slow and not simulator)
 
-# Also every chip, other people's packages, installs, and the oldest supported PyTorch.
+# Also other people's packages, installs, planted faults, the benchmarks' rehearsal, and the two targets below.
 test-all: $(VENV)/installed
 	$(BIN)/pip install --quiet --editable '.[test,ecosystem]'
-	$(PYTEST) -m ''
-	$(MAKE) test-oldest
+	$(BIN)/python $(PYTEST) -m ''
+	$(MAKE) test-chips test-oldest
 
-# Triton 3.6's interpreter needs the older NumPy.
+test-chips: $(VENV)/installed
+	$(call simulated,90,$(KERNEL_TESTS))
+	$(call simulated,89,$(KERNEL_TESTS) and not simulator)
+	$(call simulated,80,$(KERNEL_TESTS) and not simulator)
+	$(call simulated,120,$(KERNEL_TESTS) and not simulator)
+
+# torch 2.11 comes with Triton 3.6, whose interpreter needs the older NumPy.
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest PINS="torch==2.11.0 torchvision==0.26.0 'numpy<=2.3.5'"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror csrc/* tests/*.c
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_CODE)
 	$(BIN)/mypy
 
 format: $(VENV)/installed
-	$(BIN)/ruff check --fix --quiet .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i csrc/* tests/*.c
+	$(BIN)/ruff check --fix --quiet .
+	@$(BIN)/clang-format -i $(NATIVE_CODE)
 
-# Needs an H100 and compute-sanitizer.
+# Needs an sm_90 GPU and compute-sanitizer.
 sanitize: $(VENV)/installed
-	for tool in memcheck racecheck; do \
-	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --kernel-name kns=bbkernels --error-exitcode 1 \
-	    $(BIN)/python tests/sanitize.py || exit; \
-	done
+	$(BIN)/python -m benchmarks.sanitize
 
-# Measures whatever benchmarks/results.json lacks, and redraws the docs from it.
+# Measures whatever this GPU's file of results lacks, and redraws the README and docs from it.
 benchmark: $(VENV)/installed
-	$(BIN)/python -m pytest benchmarks
-	$(BIN)/python -m benchmarks.peers
-	$(BIN)/python -m benchmarks.report
+	$(BIN)/python -m benchmarks --minutes $(MINUTES)

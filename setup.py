@@ -14,7 +14,7 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = sorted(str(path) for pattern in ("*.cpp", "*.cu") for path in Path("csrc").glob(pattern))
 HEADERS = sorted(str(path) for pattern in ("*.h", "*.cuh") for path in Path("csrc").glob(pattern))
-FLAGS = "-O3 -std=c++17 -Xcompiler=-fPIC,-fvisibility=hidden -gencode=arch=compute_90a,code=sm_90a"
+FLAGS = Path("csrc/nvcc_flags.txt").read_text().strip()  # the simulator's build reads them too
 
 
 class BuildWithNvcc(build_ext):

@@ -6,9 +6,8 @@ import os
 import sys
 from pathlib import Path
 
-import torch
-
 from .cli.measure import DTYPES, MODELS, TASKS
+from .kernels.gpu import default_device, gpu_of
 
 
 def positive(text: str) -> int:
@@ -40,7 +39,7 @@ def parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     options = parser().parse_args()
-    if options.command != "info" and not torch.cuda.is_available():
+    if options.command != "info" and gpu_of(default_device()) is None:
         os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
     try:
         return int(importlib.import_module(f"bbkernels.cli.{options.command}").run(options))

@@ -16,7 +16,7 @@ PYBIND11_MODULE(_C, module) {
   });
   module.def("load_kernel", load_kernel);
   module.attr("cuda_version") = CUDART_VERSION;
-  py::class_<Plan>(module, "Plan")
+  py::class_<Plan>(module, "Plan", py::module_local())  // another build of this module may be loaded too
       .def(py::init<int>())
       .def("add_compiled", &Plan::add_compiled)
       .def("add_native", &Plan::add_native)

@@ -1,4 +1,4 @@
-"""Compiles what the rules choose for a chip, without that chip: `python compile_for.py 89 [--all]`."""
+"""Compiles what the rules choose for a chip, without that chip: `python compile_for.py 89`."""
 
 import sys
 
@@ -15,14 +15,9 @@ from bbkernels.nn.reader import Reader
 from bbkernels.nn.runs import find_runs
 from bbkernels.ops.program import Program
 from bbkernels.ops.shapes import Described
+from simulator.settings import CHIPS as SIMULATED_CHIPS
 
-CHIPS = {
-    80: Chip(80, 108, 166912),
-    89: Chip(89, 128, 101376),
-    90: Chip(90, 132, 232448),
-    100: Chip(100, 148, 232448),
-    120: Chip(120, 170, 101376),
-}
+CHIPS = SIMULATED_CHIPS | {100: Chip(100, 148, 232448)}
 BF16, FP16 = Precision(torch.bfloat16, autocast=True), Precision(torch.float16, autocast=True)
 TF32, FP32 = Precision(torch.float32, tf32=True), Precision(torch.float32)
 
@@ -48,7 +43,7 @@ def launches(model, shape, precision, training, chip):
     return [work for recording in recordings for work in recording.work if isinstance(work, Launch)]
 
 
-def cases(everything):
+def cases():
     with torch.device("meta"):
         densenet = bbkernels.DenseNet121()
         narrow = bbkernels.DenseNet(12, (16, 16, 16), 24, drop_rate=0.2, stem="cifar")
@@ -59,25 +54,18 @@ def cases(everything):
             bbkernels.VGG11_BN(),
         ]
     yield densenet, (256, 3, 224, 224), BF16
-    if everything:
-        yield densenet, (4096, 3, 224, 224), FP16  # 64-bit offsets
-        yield densenet, (256, 3, 224, 224), FP32
-        for precision in (BF16, TF32):
-            yield narrow, (64, 3, 32, 32), precision
-            yield from ((model, (batch, 3, 224, 224), precision) for model in (densenet, *others) for batch in (1, 128))
+    yield densenet, (4096, 3, 224, 224), FP16  # 64-bit offsets
+    yield densenet, (256, 3, 224, 224), FP32
+    for precision in (BF16, TF32):
+        yield narrow, (64, 3, 32, 32), precision
+        yield from ((model, (batch, 3, 224, 224), precision) for model in (densenet, *others) for batch in (1, 128))
 
 
-def main(capability, everything):
+def main(capability):
     chip, work = CHIPS[capability], []
-    for model, shape, precision in cases(everything):
+    for model, shape, precision in cases():
         work += [launch for training in (False, True) for launch in launches(model, shape, precision, training, chip)]
-    kernels = dict(zip(compile_all(work, capability), work, strict=True))
-    too_large = [
-        (launch.name, launch.constants, kernel.metadata.shared)
-        for kernel, launch in kernels.items()
-        if kernel.metadata.shared > chip.shared_memory
-    ]
-    assert not too_large, too_large
+    kernels = dict(zip(compile_all(work, chip), work, strict=True))  # raises if one needs more than the chip has
     for kernel, launch in kernels.items():
         if launch.constants.get("MATH") == "bf16" and launch.name.endswith(
             ("conv", "conv_backward", "weight_gradient")
@@ -87,4 +75,4 @@ def main(capability, everything):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), "--all" in sys.argv)
+    main(int(sys.argv[1]))

@@ -1,11 +1,12 @@
-"""The same tests run on a GPU where there is one, and otherwise in Triton's interpreter."""
+"""The same tests run on a GPU, under `python -m simulator`, and otherwise in Triton's interpreter."""
 
 import os
 
 import pytest
 import torch
+from helpers import COMPILED, ON_GPU
 
-if not torch.cuda.is_available():
+if not COMPILED:
     os.environ["TRITON_INTERPRET"] = "1"
     import interpreter
 
@@ -20,10 +21,17 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects by these markers
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip("needs a GPU"))
+        if item.get_closest_marker("simulator") and (ON_GPU or not COMPILED):
+            item.add_marker(pytest.mark.skip("needs `python -m simulator`"))
+        if not COMPILED:
+            item.add_marker("interpreted")
+            if item.get_closest_marker("compiled"):
+                item.add_marker(pytest.mark.skip("needs a GPU or `python -m simulator`"))
 
 
 @pytest.fixture(autouse=True)

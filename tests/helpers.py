@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,9 +7,12 @@ from torch import nn
 
 import bbkernels
 from bbkernels.cli.accuracy import judge, projection
+from bbkernels.kernels.gpu import default_device, gpu_of
 
-ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
+ROOT = Path(__file__).parents[1]
+DEVICE = default_device()
+ON_GPU = DEVICE.type == "cuda"
+COMPILED = gpu_of(DEVICE) is not None  # on a GPU or in the simulator, rather than in the interpreter
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
 

@@ -41,7 +41,7 @@ torch.cuda.current_stream = lambda _: types.SimpleNamespace(cuda_stream=STREAM)
 triton.runtime.driver.set_active(CudaDriver())
 with torch.device("meta"):
     work = launches(bbkernels.DenseNet(12, (1, 1), 24, drop_rate=0.1), (8, 3, 64, 64), BF16, True, CHIP)
-kernels, arrived = compile_all(work, CHIP.capability), []
+kernels, arrived = compile_all(work, CHIP), []
 
 
 @ctypes.CFUNCTYPE(None, ctypes.POINTER(Config), ctypes.POINTER(ctypes.c_void_p))

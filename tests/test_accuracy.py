@@ -36,7 +36,7 @@ if ON_GPU:
         "vgg-16": (lambda: trained(bbkernels.make_layers("D")), (4, 3, 224, 224)),
         "vgg-13-bn": (lambda: trained(bbkernels.make_layers("B", batch_norm=True)), (4, 3, 96, 125)),
     }
-every_network = pytest.mark.parametrize("network", NETWORKS)
+every_network = pytest.mark.parametrize("network", [pytest.param(name, marks=pytest.mark.core) for name in NETWORKS])
 
 
 def with_dead_channels(model):
@@ -73,7 +73,8 @@ def test_frozen_weights_with_an_input_gradient(network):
     assert_accurate(build().eval().requires_grad_(False), randn(*shape).requires_grad_(), torch.float16)
 
 
-@pytest.mark.gpu
+@pytest.mark.compiled
+@pytest.mark.core
 @pytest.mark.parametrize("network", ["densenet", "vgg-bn"])
 def test_full_float32_when_tf32_is_off(network, no_tf32):
     build, shape = NETWORKS[network]
@@ -85,6 +86,7 @@ def test_xray_range_in_one_channel(dtype):
     assert_accurate(small_densenet(in_channels=1), randn(4, 1, 40, 40) * 300 - 400, dtype)
 
 
+@pytest.mark.core
 @every_dtype
 def test_results_repeat_bit_for_bit(dtype):
     model, x = NETWORKS["densenet"][0]().to(dtype), randn(4, 3, 45, 38, dtype=dtype)
@@ -158,6 +160,7 @@ def rounding_errors(batch):
     return [relative_error(a, c) / relative_error(b, c) for a, b, c in zip(ours, theirs, exact, strict=True)]
 
 
+@pytest.mark.core
 def test_the_correction_of_batch_statistics_is_not_rounded_away():
     weights, channel_sums = rounding_errors(128 if ON_GPU else 24)
     assert weights <= 2

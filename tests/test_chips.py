@@ -10,27 +10,20 @@ from pathlib import Path
 import pytest
 import torch
 from compile_for import BF16, CHIPS, launches
+from helpers import ROOT
 
 import bbkernels
 from bbkernels.kernels.compiler import variant_of
 
 
-def compile_for(*arguments):
-    # In another process, since this one may have made the kernels for the interpreter.
-    command = [sys.executable, Path(__file__).with_name("compile_for.py"), *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert "kernels compile" in done.stdout, done.stderr[-3000:]
-
-
-@pytest.mark.parametrize("capability", [89, 90])
-def test_densenet_121(capability):
-    compile_for(capability)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", CHIPS)
 def test_every_family_precision_and_size(capability):
-    compile_for(capability, "--all")
+    # In another process, since this one may have made the kernels for the interpreter.
+    command = [sys.executable, Path(__file__).with_name("compile_for.py"), str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "kernels compile" in done.stdout, done.stderr[-3000:]
 
 
 @pytest.mark.parametrize("hopper", [False, True])

@@ -40,7 +40,7 @@ def test_verify_exits_with_whether_the_kernels_match(run, broken, monkeypatch, f
         )
     status, printed = run("verify")
     assert (status, "MISMATCH" in printed) == (int(broken), broken)
-    assert "chelsea: class" in printed
+    assert "chelsea: class" in printed and "average x" in printed
 
 
 @pytest.mark.slow

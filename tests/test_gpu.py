@@ -1,19 +1,19 @@
-"""What only a GPU can show: streams, graphs, huge tensors, and the extension's plans."""
+"""What needs a GPU: streams, graphs, huge tensors, and the extension's plans. A simulated one serves for some."""
 
 import dataclasses
 
 import pytest
 import torch
-from helpers import DEVICE, assert_accurate, kernels_of, randn, results, small_densenet, trained
+from compile_for import CHIPS
+from helpers import DEVICE, ON_GPU, assert_accurate, every_dtype, kernels_of, randn, results, small_densenet, trained
 
 import bbkernels
 from bbkernels.cli.accuracy import relative_error
-from bbkernels.kernels import native
-from bbkernels.kernels.chip import chip_of
+from bbkernels.kernels import launchers
+from bbkernels.kernels.chip import Chip
+from bbkernels.kernels.gpu import chip_of, gpu_of
 from bbkernels.nn import DenseBlock, dispatch
 from bbkernels.ops.program import MOST_PROGRAMS, program_for
-
-pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +34,7 @@ def assert_same(got, want):
     torch.testing.assert_close(got, want, rtol=0, atol=0)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("training", [False, True])
 def test_a_plan_replays_with_other_tensors_and_on_another_stream(model, training):
     batches, stream, x = images(3), torch.cuda.Stream(), images(1)[0]
@@ -46,6 +47,7 @@ def test_a_plan_replays_with_other_tensors_and_on_another_stream(model, training
             assert_same(step(x.copy_(batches[turn % 3])), expected[turn % 3])
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("drop_rate", [0.0, 0.3])
 def test_graph_capture(model, drop_rate):
     for module in model.modules():
@@ -69,25 +71,51 @@ def test_graph_capture(model, drop_rate):
         assert_same(captured, step())
 
 
+@pytest.mark.gpu
 def test_pythons_launcher_gives_the_extensions_result(model, monkeypatch, fresh_programs):
     x, chip = images(1)[0], dataclasses.replace(chip_of(DEVICE), hopper_kernels=False)
     monkeypatch.setattr(dispatch, "chip_of", lambda _: chip)
     expected = results(model, x)
     program_for.cache_clear()
-    monkeypatch.setattr(native, "why_unavailable", lambda: "the test says so")
+    monkeypatch.setattr(gpu_of(DEVICE), "extension", None)
     assert_same(results(model, x), expected)
 
 
+@pytest.mark.compiled
 def test_hopper_kernels_serve_a_hopper(model):
     if not chip_of(DEVICE).hopper_kernels:
         pytest.skip("needs sm_90 and the extension")
     assert {"hopper_stem", "hopper_bottleneck", "hopper_dense_layer"} <= kernels_of(model, images(1)[0])
     features = trained(bbkernels.make_layers("D")).bfloat16().requires_grad_(False)
-    assert {"hopper_halo_conv"} <= kernels_of(features, randn(32, 3, 224, 224, dtype=torch.bfloat16))
+    assert {"hopper_halo_conv"} <= kernels_of(features, randn(1, 3, 64, 64, dtype=torch.bfloat16))
     with pytest.raises(ValueError, match="arguments"):
-        native.extension().Plan(0).add_native("hopper_stem", [(-1, 0)])
+        gpu_of(DEVICE).extension.Plan(0).add_native("hopper_stem", [(-1, 0)])
 
 
+@pytest.mark.compiled
+@every_dtype
+def test_the_ptx_for_sm_80_runs_on_any_newer_gpu(model, dtype, monkeypatch, fresh_programs):
+    """The driver compiles the PTX, so one newer GPU can check the code and the tiles that an A100 gets."""
+    real = gpu_of(DEVICE)
+    if real.extension is None or real.chip.capability == 80:
+        pytest.skip("needs a GPU after sm_80, and the extension")
+    a100 = Chip(80, real.chip.processors, min(real.chip.shared_memory, CHIPS[80].shared_memory))
+    targets = set()
+
+    def ptx_for_sm_80(kernel):
+        targets.add(kernel.metadata.target.arch)
+        return kernel.asm["ptx"]
+
+    monkeypatch.setattr(dispatch, "chip_of", lambda _: a100)
+    monkeypatch.setattr(real, "binary", ptx_for_sm_80)
+    launchers._load.cache_clear()
+    # Beside the simulator stock has no TF32, so none of its ReLUs flip, and its gradients are no yardstick.
+    backward = ON_GPU or dtype != torch.float32
+    assert_accurate(model.float(), images(1)[0].float().requires_grad_(), dtype, backward)
+    assert targets == {80}
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("hopper", [False, True])
 def test_a_buffer_of_more_than_2_to_the_31_elements(hopper, monkeypatch):
     if torch.cuda.mem_get_info()[0] < 36 * 2**30:
@@ -116,6 +144,7 @@ def test_a_buffer_of_more_than_2_to_the_31_elements(hopper, monkeypatch):
     torch.cuda.empty_cache()
 
 
+@pytest.mark.gpu
 def test_a_stream_of_new_sizes_stops_compiling_and_growing(model):
     from bbkernels.kernels import compiler
 
@@ -133,5 +162,6 @@ def test_a_stream_of_new_sizes_stops_compiling_and_growing(model):
     assert program_for.cache_info().currsize == MOST_PROGRAMS
 
 
+@pytest.mark.gpu
 def test_a_wide_image(model):
     assert_accurate(model, randn(2, 3, 250, 1030, dtype=torch.bfloat16).requires_grad_())

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ON_GPU
+from helpers import ON_GPU, ROOT
 
 HERE = Path(__file__).parent
 
@@ -18,6 +18,7 @@ def test_tritons_launcher_and_the_extensions_plan_send_the_same_bytes(tmp_path):
         ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", HERE / "mock_driver.c", "-o", library], check=True
     )
     mocked = {"TRITON_INTERPRET": "0", "TRITON_LIBCUDA_PATH": str(tmp_path), "LD_LIBRARY_PATH": str(tmp_path)}
+    mocked["PYTHONPATH"] = str(ROOT)
     done = subprocess.run(
         [sys.executable, HERE / "launch_on_mock.py"], env=os.environ | mocked, capture_output=True, text=True
     )

@@ -4,13 +4,13 @@ import dataclasses
 
 import pytest
 import torch
-from helpers import DEVICE, DTYPES, ON_GPU, randn
+from helpers import COMPILED, DEVICE, DTYPES, randn
 
 from bbkernels.cli.accuracy import floor_of, relative_error
 from bbkernels.kernels import hopper_rules, tiles
 from bbkernels.kernels.backend import Backend, Precision
-from bbkernels.kernels.chip import Chip, chip_of
-from bbkernels.kernels.plan import Plan
+from bbkernels.kernels.chip import Chip
+from bbkernels.kernels.gpu import chip_of
 from bbkernels.kernels.primitives import (
     IDENTITY,
     Activation,
@@ -26,7 +26,9 @@ from bbkernels.kernels.primitives import (
     channels_last_strides,
 )
 from bbkernels.kernels.recording import Layout
+from bbkernels.kernels.tally import kernels_run
 
+pytestmark = pytest.mark.primitive
 CHIP = chip_of(DEVICE)
 RULES = (
     "conv",
@@ -40,7 +42,7 @@ RULES = (
     "unpack",
     "pack",
 )
-SMALL_GPU = Chip(90, 2, 232448)
+SMALL_GPU = dataclasses.replace(CHIP, processors=2) if COMPILED else Chip(90, 2, 232448)
 
 
 @dataclasses.dataclass
@@ -62,16 +64,15 @@ class Subject:
         chip = dataclasses.replace(CHIP, hopper_kernels="hopper" in self.name)
         if self.name == "small gpu":
             chip = dataclasses.replace(chip, processors=SMALL_GPU.processors)
-        recording = Backend(DEVICE, Precision(self.dtype, tf32=bool(self.tf32)), chip).record(
-            schedule, [Layout.of(x) for x in inputs]
-        )
-        names = [work.name for work in recording.work]
+        backend = Backend(DEVICE, Precision(self.dtype, tf32=bool(self.tf32)), chip)
+        plan = backend.prepare(schedule, [Layout.of(x) for x in inputs])
+        with kernels_run() as names:
+            results = plan([x.clone() for x in inputs])
         if self.name.startswith(("hopper", "cudnn")):
             assert any(name.startswith(expected or self.name.split()[0]) for name in names), names
         else:
             assert not any(name.startswith(("hopper", "cudnn")) for name in names), names
-        plan = Plan(recording, chip, DEVICE)
-        return dict(zip(plan.names, plan([x.clone() for x in inputs]), strict=True))
+        return dict(zip(plan.names, results, strict=True))
 
     def twin(self, schedule, inputs, dtype):
         executable = Backend(DEVICE, Precision(dtype), None).prepare(schedule, [])
@@ -88,7 +89,7 @@ class Subject:
 
         ours, again = (self.run(schedule, inputs, expected) for _ in range(2))
         twin, exact = self.twin(schedule, inputs, self.dtype), self.twin(schedule, inputs, torch.float64)
-        floor = floor_of(torch.float16 if self.tf32 else self.dtype, torch.device("cpu"))
+        floor = floor_of(self.dtype, bool(self.tf32))
         for name, want in exact.items():
             got, written = ours[name], want.isfinite()
             assert torch.equal(got.isfinite(), written), f"{name} is NaN, or left unwritten, in the wrong places"
@@ -101,12 +102,13 @@ def subjects(*names):
     cases = []
     # Asked to repeat, cuDNN gets only plain convolutions, which any device has.
     for name in [*names, *["cudnn deterministic"] * ("cudnn" in names)]:
-        if ("hopper" in name and not CHIP.hopper_kernels) or (name == "cudnn" and not ON_GPU):
+        if ("hopper" in name and not CHIP.hopper_kernels) or (name == "cudnn" and not COMPILED):
             cases.append(pytest.param(None, id=name, marks=pytest.mark.skip(f"no {name} here")))
             continue
         for dtype in DTYPES[1:] if "hopper" in name else DTYPES:
-            cases.append(pytest.param(Subject(name, dtype), id=f"{name}-{str(dtype)[6:]}"))
-        for math in ("tf32", "tf32x3") if ON_GPU and "hopper" not in name else ():
+            marks = [pytest.mark.core] if "hopper" in name else []
+            cases.append(pytest.param(Subject(name, dtype), id=f"{name}-{str(dtype)[6:]}", marks=marks))
+        for math in ("tf32", "tf32x3") if COMPILED and "hopper" not in name else ():
             cases.append(pytest.param(Subject(name, torch.float32, math), id=f"{name}-{math}"))
     if "triton" in names:
         # On a GPU of two processors small problems get the tiles of large ones.

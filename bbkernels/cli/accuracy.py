@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels.backend import convolutions_allow_tf32
+from ..kernels.backend import Precision
+from ..kernels.gpu import gpu_of
 from ..nn.mode import fusion
 
 ROUNDINGS = 4
@@ -19,8 +20,8 @@ def relative_error(got: Tensor, exact: Tensor) -> float:
     return ((got.double() - exact.double()).norm() / exact.double().norm().clamp_min(1e-300)).item()
 
 
-def floor_of(dtype: torch.dtype, device: torch.device) -> float:
-    tf32 = dtype == torch.float32 and device.type == "cuda" and convolutions_allow_tf32()
+def floor_of(dtype: torch.dtype, tf32: bool = False) -> float:
+    """A few roundings. TF32 has float16's digits."""
     return ROUNDINGS * torch.finfo(torch.float16 if tf32 else dtype).eps / 2
 
 
@@ -83,6 +84,7 @@ def judge(
     with fusion("off"):
         stock = observe(copy.deepcopy(model), x, dtype, loss)
         exact = observe(copy.deepcopy(model).double(), x.double(), None, loss)
-    floor = floor_of(dtype or x.dtype, x.device)
+    precision = Precision.now(dtype or x.dtype, autocast=False)
+    floor = floor_of(precision.dtype, precision.tf32 and gpu_of(x.device) is not None)
     errors = [[relative_error(results[name], exact[name]) for results in (ours, stock)] for name in exact]
     return ours["output"], [Verdict(name, *pair, floor) for name, pair in zip(exact, errors, strict=True)]  # type: ignore[call-arg]

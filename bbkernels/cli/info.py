@@ -3,14 +3,17 @@
 import argparse
 import importlib.metadata
 import platform
+from collections import Counter
 
 import torch
 
 import bbkernels
 
 from ..kernels import native
-from ..kernels.chip import HAS_TRITON, chip_of, interpreting, why_no_kernels
-from ..nn.mode import current_mode
+from ..kernels.chip import interpreting
+from ..kernels.gpu import HAS_TRITON, chip_of, gpu_of, why_no_kernels
+from ..kernels.tally import kernels_run
+from ..nn.mode import current_mode, fusion
 
 
 def versions() -> dict[str, str]:
@@ -23,18 +26,37 @@ def versions() -> dict[str, str]:
 
 
 def describe(device: torch.device) -> str:
+    """The GPU, if there is one, and what serves it."""
     if reason := why_no_kernels(device, torch.float16):
-        return f"PyTorch's operators: {reason}"
-    if interpreting():
-        return "Triton's interpreter"
-    return "Triton and Hopper CUDA kernels" if chip_of(device).hopper_kernels else "Triton kernels"
+        served = f"PyTorch's operators: {reason}"
+    elif interpreting():
+        served = "Triton's interpreter"
+    else:
+        served = "Triton and Hopper CUDA kernels" if chip_of(device).hopper_kernels else "Triton kernels"
+    gpu = gpu_of(device)
+    return f"{gpu.name}; {served}" if gpu else served
+
+
+def listed(kernels: Counter[str]) -> str:
+    return ", ".join(f"{name} x{count}" for name, count in kernels.most_common())
+
+
+def try_out(device: torch.device) -> str:
+    """The kernels that run for a small DenseNet."""
+    model = bbkernels.DenseNet(32, (2,), 64).to(device, torch.float16).eval()
+    with fusion("strict"), torch.no_grad(), kernels_run() as kernels:
+        model(torch.randn(1, 3, 32, 32).to(device, torch.float16))
+    return f"{listed(kernels)}, for a DenseNet of two layers"
 
 
 def run(_: argparse.Namespace) -> int:
     lines = versions() | {"extension": native.why_unavailable() or "in use", "fusion": current_mode()}
     for index in range(torch.cuda.device_count()):
-        lines[f"cuda:{index}"] = f"{torch.cuda.get_device_name(index)}; {describe(torch.device('cuda', index))}"
-    if not torch.cuda.is_available():
-        lines["no GPU"] = describe(torch.device("cpu"))
+        lines[f"cuda:{index}"] = describe(torch.device("cuda", index))
+    cpu = torch.device("cpu")
+    if gpu_of(cpu):
+        lines |= {"extension": "in use, built for the simulator", "cpu": describe(cpu), "ran": try_out(cpu)}
+    elif not torch.cuda.is_available():
+        lines["no GPU"] = describe(cpu)
     print("\n".join(f"{name:10} {value}" for name, value in lines.items()))
     return 0

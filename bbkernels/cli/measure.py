@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import bbkernels
 
+from ..kernels.gpu import default_device
 from .accuracy import autocast, relative_error
 
 MODELS = tuple(name for name in bbkernels.__all__ if name.startswith(("densenet", "vgg")))
@@ -24,7 +25,6 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CONTENDERS = ("bbkernels", "bbkernels-graph", "eager", "compiled-graph")
 MIB = 2**20
 ROUNDS = 5
-Rounds = Callable[[Callable[[], float]], float]
 
 
 @dataclass(frozen=True)
@@ -116,6 +116,9 @@ def check_output(workload: Workload) -> None:
 
 
 def captured(step: Callable[[], Any]) -> Callable[[], Any]:
+    """`step` as the replay of a CUDA graph. Without a GPU, where the benchmarks rehearse, `step` itself."""
+    if not torch.cuda.is_available():
+        return step
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -127,7 +130,7 @@ def captured(step: Callable[[], Any]) -> Callable[[], Any]:
 
 
 @contextlib.contextmanager
-def contending(contender: str, workload: Workload) -> Iterator[None]:
+def contending(contender: str, workload: Workload, backend: Any = "inductor") -> Iterator[None]:
     """Settings under which `workload.step` is the contender at its best."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(bbkernels.fusion("strict" if contender.startswith("bbkernels") else "off"))
@@ -135,7 +138,7 @@ def contending(contender: str, workload: Workload) -> Iterator[None]:
         if contender.startswith("compiled"):
             torch.compiler.reset()
             stack.enter_context(torch._inductor.config.patch(freezing=workload.case.task == "inference"))
-            workload.call = torch.compile(workload.model, dynamic=False)
+            workload.call = torch.compile(workload.model, backend=backend, dynamic=False)
         try:
             yield
         finally:
@@ -143,11 +146,12 @@ def contending(contender: str, workload: Workload) -> Iterator[None]:
 
 
 def seconds(step: Callable[[], Any], calls: int = 1) -> float:
-    torch.cuda.synchronize()
+    synchronize = torch.get_device_module(default_device()).synchronize
+    synchronize()
     start = time.perf_counter()
     for _ in range(calls):
         step()
-    torch.cuda.synchronize()
+    synchronize()
     return (time.perf_counter() - start) / calls
 
 
@@ -162,27 +166,22 @@ def warm_up(contender: str, workload: Workload) -> tuple[Callable[[], Any], floa
     """Within `contending`: the step to time, its peak memory, and the time of the first call."""
     first = seconds(workload.step)
     gc.collect()
-    torch.cuda.reset_peak_memory_stats()
+    if workload.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
     workload.step()
     peak = torch.cuda.max_memory_allocated() / MIB
     torch.cuda.empty_cache()
     return captured(workload.step) if contender.endswith("graph") else workload.step, peak, first
 
 
-def median_of_rounds(one_round: Callable[[], float]) -> float:
-    return statistics.median(one_round() for _ in range(ROUNDS))
-
-
-def milliseconds(step: Callable[[], Any], duration: float, rounds: Rounds = median_of_rounds) -> float:
-    """The rounds last `duration` together, since a short burst runs at higher clocks."""
+def milliseconds(step: Callable[[], Any], duration: float) -> float:
+    """The median of rounds that last `duration` together, since a short burst runs at higher clocks."""
     step()
     calls = max(1, round(duration / ROUNDS / seconds(step, 2)))
-    return 1e3 * rounds(lambda: seconds(step, calls))
+    return 1e3 * statistics.median(seconds(step, calls) for _ in range(ROUNDS))
 
 
-def measure(
-    contender: str, workload: Workload, duration: float = 1.0, rounds: Rounds = median_of_rounds
-) -> Measurement:
+def measure(contender: str, workload: Workload, duration: float = 1.0) -> Measurement:
     with contending(contender, workload):
         step, peak, first = warm_up(contender, workload)
-        return Measurement(milliseconds(step, duration, rounds), peak, first)
+        return Measurement(milliseconds(step, duration), peak, first)

@@ -1,7 +1,7 @@
 """Classifies photos on the fused kernels, and holds outputs and gradients to the accuracy rule."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,11 @@ from torchvision.models import DenseNet121_Weights
 
 import bbkernels
 
-from .accuracy import Verdict, judge, projection
-from .info import describe
+from ..kernels.chip import interpreting
+from ..kernels.gpu import default_device
+from ..kernels.tally import kernels_run
+from .accuracy import judge, projection
+from .info import describe, listed
 
 IMAGENET = DenseNet121_Weights.IMAGENET1K_V1
 SHOWN_CLASSES = 3
@@ -46,35 +49,45 @@ def load_model(name: str, weights: str | None) -> nn.Module:
     return model
 
 
-def report(title: str, verdicts: list[Verdict]) -> bool:
-    print(f"{title}, against float64:", *verdicts, sep="\n  ", flush=True)
-    return all(verdict.passed for verdict in verdicts)
+def check(
+    task: str, model: nn.Module, x: Tensor, dtype: torch.dtype, loss: Callable[[Tensor], Tensor] | None = None
+) -> tuple[Tensor, bool]:
+    """Prints the verdicts and the kernels that ran. Returns our output, and whether everything passed."""
+    with kernels_run() as kernels:
+        out, verdicts = judge(model, x, dtype, loss)
+    title = f"{task} in {str(dtype).removeprefix('torch.')}, against float64:"
+    print(title, *verdicts, f"ran {listed(kernels)}", sep="\n  ", flush=True)
+    return out, all(verdict.passed for verdict in verdicts)
+
+
+def print_classes(names: Sequence[Path | str], logits: Tensor) -> None:
+    for name, scores in zip(names, logits.view(len(names), -1).softmax(1), strict=True):
+        labels = IMAGENET.meta["categories"] if len(scores) == 1000 else [f"class {i}" for i in range(len(scores))]
+        best = scores.topk(min(SHOWN_CLASSES, len(scores)))
+        print(f"{name}:", ", ".join(f"{labels[i]} {score:.3f}" for score, i in zip(*best, strict=True)), flush=True)
 
 
 def run(options: argparse.Namespace) -> int:
-    on_gpu = torch.cuda.is_available()
-    device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
+    device = default_device()
     x, model = load_photos(options.photos).to(device), load_model(options.model, options.weights).to(device)
-    print(
-        f"{options.model} on {describe(device)}.",
-        "" if on_gpu else "There is no GPU, so this takes about a minute.",
-        flush=True,
-    )
+    wait = " There is no GPU, so this takes about a minute." if device.type == "cpu" else ""
+    print(f"{options.model} on {describe(device)}.{wait}", flush=True)
 
-    logits, verdicts = judge(model.eval(), x)
-    for name, scores in zip(options.photos or ["chelsea"], logits.view(len(x), -1).softmax(1), strict=True):
-        labels = IMAGENET.meta["categories"] if len(scores) == 1000 else [f"class {i}" for i in range(len(scores))]
-        best = scores.topk(min(SHOWN_CLASSES, len(scores)))
-        print(f"{name}:", ", ".join(f"{labels[i]} {score:.3f}" for score, i in zip(*best, strict=True)))
-    passed = report("Inference in float32", verdicts)
+    # The tuned kernels are those for 16 bits. The interpreter has none of them, and no bfloat16.
+    dtypes = [torch.float32] if interpreting() else [torch.bfloat16, torch.float32]
+    passed = []
+    for dtype in dtypes:
+        logits, accurate = check("Inference", model.eval(), x, dtype)
+        passed.append(accurate)
+        if dtype == dtypes[0]:
+            print_classes(options.photos or ["chelsea"], logits)
 
     # In 16 bits, where so many ReLUs flip that their number is steady. In float32 one flip decides the error.
-    dtype, size = (torch.bfloat16, 224) if on_gpu else (torch.float16, 64)
+    dtype = torch.float16 if interpreting() else torch.bfloat16
+    size = 64 if device.type == "cpu" else 224
     batch = F.interpolate(torch.cat([x[:1], x[:1].flip(3), x[-1:].flip(2), -x[-1:]]), size, mode="area")
     for module in model.modules():
         module.training = not isinstance(module, nn.Dropout)
-    passed &= report(
-        f"A training step in {str(dtype).removeprefix('torch.')}", judge(model, batch, dtype, projection)[1]
-    )
-    print("All match." if passed else "MISMATCH: an error is more than twice PyTorch's.")
-    return 0 if passed else 1
+    passed.append(check("A training step", model, batch, dtype, projection)[1])
+    print("All match." if all(passed) else "MISMATCH: an error is more than twice PyTorch's.")
+    return 0 if all(passed) else 1

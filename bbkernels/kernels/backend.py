@@ -1,5 +1,6 @@
 """Turns a schedule into something to call, on the kernels or on the reference primitives."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .recording import Layout, Recording
 from .reference import Reference
 
 Schedule = Callable[[Primitives, Sequence[Tensor]], dict[Any, Tensor]]
+MOST_SHRINKS = 10  # enough to take the largest tiles down to the smallest
 
 
 class Executable(Protocol):
@@ -71,12 +73,13 @@ class Backend:
     def current(self) -> AbstractContextManager[Any]:
         return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
-    def record(self, schedule: Schedule, inputs: Sequence[Layout]) -> Recording:
+    def record(self, schedule: Schedule, inputs: Sequence[Layout], shrinks: Counter[Any] | None = None) -> Recording:
+        """`shrinks` says how often to shrink the rules' tiles, by a kernel's name and its problem."""
         from .hopper import Hopper  # noqa: PLC0415 - the package must import without Triton
 
         assert self.chip is not None
         recording = Recording(inputs)
-        primitives = Hopper(self.precision.dtype, self.precision.tf32, self.chip, recording)
+        primitives = Hopper(self.precision.dtype, self.precision.tf32, self.chip, recording, shrinks or Counter())
         results = schedule(primitives, recording.inputs)
         primitives.finish()
         recording.outputs = {name: recording.number(tensor) for name, tensor in results.items()}
@@ -85,6 +88,15 @@ class Backend:
     def prepare(self, schedule: Schedule, inputs: Sequence[Layout]) -> Executable:
         if self.chip is None:
             return Immediate(schedule, Reference(self.precision.dtype, self.device))
+        from .compiler import TooLarge  # noqa: PLC0415
         from .plan import Plan  # noqa: PLC0415
 
-        return Plan(self.record(schedule, inputs), self.chip, self.device, self.separate_outputs)
+        # The rules only estimate what tiles need. Where a compiled kernel needs too much, try smaller ones.
+        shrinks: Counter[Any] = Counter()
+        while True:
+            try:
+                return Plan(self.record(schedule, inputs, shrinks), self.chip, self.device, self.separate_outputs)
+            except TooLarge as error:
+                shrinks.update({(launch.name, launch.problem) for launch in error.launches})
+                if max(shrinks.values()) > MOST_SHRINKS:
+                    raise

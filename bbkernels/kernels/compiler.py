@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from .chip import Chip
 from .recording import Aligned, Launch, Long, View, map_leaves
 
 POINTERS = {
@@ -51,6 +53,31 @@ class Variant:
 
 
 _compiled: dict[Variant, CompiledKernel] = {}
+_parsing = threading.Lock()
+
+
+class Source(ASTSource):
+    """Lets one thread at a time through the steps in which Triton calls `ast.parse`.
+
+    Before Python 3.11.8 and 3.12.2 two such calls at once can raise SystemError (cpython#106905).
+    These steps hold the GIL anyway, so little is lost.
+    """
+
+    def hash(self) -> Any:
+        with _parsing:
+            return super().hash()
+
+    def make_ir(self, *arguments: Any, **keywords: Any) -> Any:
+        with _parsing:
+            return super().make_ir(*arguments, **keywords)
+
+
+class TooLarge(RuntimeError):
+    """The compiled kernels of `launches` need more than the chip has."""
+
+    def __init__(self, message: str, launches: Sequence[Launch] = ()) -> None:
+        super().__init__(message)
+        self.launches = launches
 
 
 def is_constant(value: Any) -> bool:
@@ -93,17 +120,32 @@ def build(variant: Variant) -> CompiledKernel:
     constants = {path: leaf.constant for path, leaf in kinds.items() if leaf.type == "constexpr"}
     hints = {path: [["tt.divisibility", leaf.factor]] for path, leaf in kinds.items() if leaf.factor}
     options = {"num_warps": variant.warps, "num_stages": variant.stages, "launch_pdl": variant.capability >= 90}
-    source = ASTSource(variant.kernel, signature, dict(variant.constants) | constants, hints)
+    source = Source(variant.kernel, signature, dict(variant.constants) | constants, hints)
     return triton.compile(source, GPUTarget("cuda", variant.capability, 32), options)
 
 
-def compile_all(launches: Sequence[Launch], capability: int) -> list[CompiledKernel]:
-    """One compiled kernel for each launch. Triton's compiler releases the GIL, so threads help."""
-    variants = [variant_of(launch, capability) for launch in launches]
+def why_too_large(kernel: CompiledKernel, chip: Chip) -> str | None:
+    for needed, limit, resource in (
+        (kernel.metadata.shared, chip.shared_memory, "bytes of shared memory"),
+        (kernel.metadata.tmem_size or 0, chip.tensor_memory, "columns of tensor memory"),
+    ):
+        if needed > limit:
+            return f"The kernel {kernel.name} needs {needed} {resource}, and this sm_{chip.capability} has {limit}"
+    return None
+
+
+def compile_all(launches: Sequence[Launch], chip: Chip) -> list[CompiledKernel]:
+    """One compiled kernel for each launch, or TooLarge. Triton's compiler releases the GIL, so threads help."""
+    variants = [variant_of(launch, chip.capability) for launch in launches]
     missing = list(dict.fromkeys(variant for variant in variants if variant not in _compiled))
     if missing:
         # The first alone, since it fills caches that every thread would otherwise fill at once.
         _compiled[missing[0]] = build(missing[0])
         with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
             _compiled.update(zip(missing[1:], pool.map(build, missing[1:]), strict=True))
-    return [_compiled[variant] for variant in variants]
+    kernels = [_compiled[variant] for variant in variants]
+    reasons = {kernel: reason for kernel in set(kernels) if (reason := why_too_large(kernel, chip))}
+    if reasons:
+        too_large = [launch for launch, kernel in zip(launches, kernels, strict=True) if kernel in reasons]
+        raise TooLarge(min(reasons.values()), too_large)
+    return kernels

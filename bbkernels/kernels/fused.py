@@ -47,18 +47,19 @@ class Fused(Pointwise):
         taps = int(x.TAP_ROWS.value * x.TAP_COLUMNS.value)
         rereads = isinstance(out, GradientSink) and out.x is not None
         problem = Problem(pixels(shape), x.rows.channels, shape[1], taps, self.math, not before.identity, rereads)
+        problem = problem.reading(x.rows.data.itemsize)
         if chosen := tiles.thin_conv(problem, self.chip):
-            kernel, count = conv.thin_conv, ceil_div(problem.pixels, chosen.pixels - 2)
+            kernel, chosen = conv.thin_conv, self._fitting(conv.thin_conv, problem, chosen)
+            count = ceil_div(problem.pixels, chosen.pixels - 2)
             x = x._replace(TAP_COLUMNS=constexpr(1), PAD_COLUMNS=constexpr(0))
         else:
-            chosen = tiles.conv(problem, self.chip)
-            kernel, count = conv.conv, ceil_div(problem.pixels, chosen.pixels)
+            kernel, chosen = conv.conv, self._fitting(conv.conv, problem, tiles.conv(problem, self.chip))
+            count = ceil_div(problem.pixels, chosen.pixels)
         target, measured = self._tables(out, count)
         target = target if bias is None else target._replace(bias=bias)
         grid = (count * ceil_div(problem.outputs, chosen.channels), 1)
-        self._stream(
-            kernel, grid, chosen, x, activation(before), weight, target, problem.pixels, Aligned(problem.outputs)
-        )
+        values = (x, activation(before), weight, target, problem.pixels, Aligned(problem.outputs))
+        self._stream(kernel, grid, chosen, *values, problem=problem)
         return measured
 
     def _pack_image(self, x: Tensor, before: Activation, filter: Filter) -> Tensor:
@@ -96,18 +97,26 @@ class Fused(Pointwise):
     ) -> Tensor | None:
         self._choose_math(filter, pixels(gradient.shape))
         wants_input = into.tensor is not None or into.sums
-        problem = Problem(pixels(gradient.shape), into.shape[1], gradient.shape[1], filter.size**2, self.math)
-        together = wants_input and into.x is not None and not filter.reads_image
-        if together and (chosen := tiles.conv_backward(problem, self.chip)):
-            return self._both_gradients(gradient, filter, into, weight_gradient, chosen)
+        if wants_input and into.x is not None and not filter.reads_image:
+            problem = Problem(pixels(gradient.shape), into.shape[1], gradient.shape[1], filter.size**2, self.math)
+            problem = problem.reading(into.x.itemsize, gradient.itemsize)
+            if chosen := tiles.conv_backward(problem, self.chip):
+                return self._both_gradients(gradient, filter, into, weight_gradient, problem, chosen)
         if weight_gradient is not None:
             assert into.x is not None
             self._weight_gradient(gradient, filter, into.x, into.before, weight_gradient)
         return self._input_gradient(gradient, filter, into) if wants_input else None
 
     def _both_gradients(
-        self, gradient: Tensor, filter: Filter, into: GradientSink, weight_gradient: Tensor | None, chosen: Tiles
+        self,
+        gradient: Tensor,
+        filter: Filter,
+        into: GradientSink,
+        weight_gradient: Tensor | None,
+        problem: Problem,
+        chosen: Tiles,
     ) -> Tensor | None:
+        chosen = self._fitting(conv_backward.conv_backward, problem, chosen)
         count, across = pixels(gradient.shape), ceil_div(into.shape[1], chosen.channels)
         splits, order = self._splits(count, across, chosen), jobs.backward_layout(filter.weight)
         partials = None if weight_gradient is None else self.table(splits, jobs.size_of(order))
@@ -116,7 +125,7 @@ class Fused(Pointwise):
         self._stream(
             conv_backward.conv_backward, (across, splits), chosen,
             windows(gradient, filter.size), self._packed(filter.weight, order), target, partials, count,
-            HEAD=head, TAIL=tail, PREFETCH=chosen.stages if chosen.prefetch else None,
+            HEAD=head, TAIL=tail, PREFETCH=chosen.stages if chosen.prefetch else None, problem=problem,
         )  # fmt: skip
         if partials is not None and weight_gradient is not None:
             self._unpack(partials, jobs.backward_layout(weight_gradient), weight_gradient)
@@ -130,11 +139,13 @@ class Fused(Pointwise):
             plain, shifted, order = x, windows(gradient, filter.size), jobs.backward_layout(out)
         count, channels, width = pixels(gradient.shape), plain.shape[1], shifted.rows.channels
         columns = jobs.size_of(order) // channels
-        chosen = tiles.weight_gradient(Problem(count, channels, width, columns // width, self.math), self.chip)
+        problem = Problem(count, channels, width, columns // width, self.math)
+        problem = problem.reading(plain.itemsize, shifted.rows.data.itemsize)
+        chosen = self._fitting(conv_backward.weight_gradient, problem, tiles.weight_gradient(problem, self.chip))
         across = ceil_div(channels, chosen.channels) * ceil_div(columns, chosen.depth)
         partials = self.table(self._splits(count, across, chosen), jobs.size_of(order))
         values = (rows(plain), activation(before), shifted, partials, count)
-        self._stream(conv_backward.weight_gradient, (across, len(partials)), chosen, *values)
+        self._stream(conv_backward.weight_gradient, (across, len(partials)), chosen, *values, problem=problem)
         self._unpack(partials, order, out)
 
     def _input_gradient(self, gradient: Tensor, filter: Filter, into: GradientSink) -> Any:

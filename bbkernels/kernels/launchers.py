@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import native
 from .chip import Chip
 from .compiler import compile_all, is_constant
+from .gpu import Gpu, gpu_of
 from .recording import Launch, View, map_leaves
 
 Place = Callable[[View], tuple[int, int]]
@@ -83,7 +83,7 @@ def from_python(launches: Sequence[Launch], place: Place, chip: Chip, device: to
             _copy_for(kernel, device)[(*launch.grid, 1)],
             _template((*launch.arguments, *launch.constants.values()), place),
         )
-        for kernel, launch in zip(compile_all(launches, chip.capability), launches, strict=True)
+        for kernel, launch in zip(compile_all(launches, chip), launches, strict=True)
     ]
 
     def run(tensors: list[Tensor]) -> None:
@@ -95,8 +95,9 @@ def from_python(launches: Sequence[Launch], place: Place, chip: Chip, device: to
 
 
 @functools.cache
-def _load(compiled: Any, device: torch.device) -> int:
-    handle: int = native.extension().load_kernel(compiled.kernel, compiled.name, compiled.metadata.shared, device.index)
+def _load(compiled: Any, gpu: Gpu) -> int:
+    assert gpu.extension is not None
+    handle: int = gpu.extension.load_kernel(gpu.binary(compiled), compiled.name, compiled.metadata.shared, gpu.index)
     return handle
 
 
@@ -113,10 +114,11 @@ def _slots(launch: Launch, place: Place) -> list[tuple[int, int]]:
     return slots
 
 
-def _in_plan(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Any:
+def _in_plan(launches: Sequence[Launch], place: Place, chip: Chip, gpu: Gpu) -> Any:
     """The extension's plan of the launches, or None if a Triton kernel takes unforeseen arguments."""
-    kernels = iter(compile_all([launch for launch in launches if not launch.is_native], chip.capability))
-    plan = native.extension().Plan(device.index)
+    assert gpu.extension is not None
+    kernels = iter(compile_all([launch for launch in launches if not launch.is_native], chip))
+    plan = gpu.extension.Plan(gpu.index)
     for launch in launches:
         slots = _slots(launch, place)
         if launch.is_native:
@@ -124,27 +126,23 @@ def _in_plan(launches: Sequence[Launch], place: Place, chip: Chip, device: torch
             continue
         kernel = next(kernels)
         shape = (*launch.grid, 32 * kernel.metadata.num_warps, kernel.metadata.shared)
-        if not plan.add_compiled(_load(kernel, device), *shape, kernel.metadata.launch_pdl, slots + SCRATCH):
+        if not plan.add_compiled(_load(kernel, gpu), *shape, kernel.metadata.launch_pdl, slots + SCRATCH):
             return None
     return plan
 
 
-def from_extension(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Launcher:
-    plan = _in_plan(launches, place, chip, device)
-    if plan is not None:
-        return lambda tensors: plan.run(
-            list(map(Tensor.data_ptr, tensors)), torch._C._cuda_getCurrentRawStream(device.index)
-        )
-    each = [(from_extension if one.is_native else from_python)([one], place, chip, device) for one in launches]
+def launcher_for(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Launcher:
+    if chip.interpreted:
+        return in_interpreter(launches, place)
+    gpu = gpu_of(device)
+    if gpu is None or gpu.extension is None:
+        return from_python(launches, place, chip, device)
+    if (plan := _in_plan(launches, place, chip, gpu)) is not None:
+        return gpu.runner(plan, launches)
+    each = [(launcher_for if one.is_native else from_python)([one], place, chip, device) for one in launches]
 
     def run(tensors: list[Tensor]) -> None:
         for launcher in each:
             launcher(tensors)
 
     return run
-
-
-def launcher_for(launches: Sequence[Launch], place: Place, chip: Chip, device: torch.device) -> Launcher:
-    if chip.interpreted:
-        return in_interpreter(launches, place)
-    return (from_python if native.why_unavailable() else from_extension)(launches, place, chip, device)

@@ -10,10 +10,14 @@ def extension() -> ModuleType:
     return importlib.import_module("bbkernels._C")
 
 
+def switched_off() -> bool:
+    return os.environ.get("BBKERNELS_NATIVE") == "0"
+
+
 @functools.cache
 def why_unavailable() -> str | None:
     """Why Triton serves alone, or None if the extension is in use."""
-    if os.environ.get("BBKERNELS_NATIVE") == "0":
+    if switched_off():
         return "switched off by BBKERNELS_NATIVE=0"
     try:
         problem = extension().driver_problem()

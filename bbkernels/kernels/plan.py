@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import tally
 from .chip import Chip
+from .gpu import gpu_of
 from .launchers import launcher_for
 from .recording import ALIGNMENT, Call, Launch, Layout, Recording, View
 from .tiles import ceil_div
@@ -68,6 +70,7 @@ class Plan:
         self._separate_outputs = separate_outputs
         self.device, self.names = device, tuple(recording.outputs)
         self.outputs = list(recording.outputs.values())
+        self._kernels = tuple(work.name for work in recording.work)
         self._chip, self._layouts = chip, recording.buffers
         self._unfilled = [None] * (len(recording.buffers) - len(recording.inputs))
         self._stages: list[Stage] = []
@@ -102,7 +105,8 @@ class Plan:
         return Vectors(list(sizes), list(sizes.values()), whole) if len(sizes) > 1 else None
 
     def _calling(self, call: Call) -> Callable[[list[Any]], None]:
-        layout = self._layouts[call.result]
+        layout, gpu = self._layouts[call.result], gpu_of(self.device)
+        function = gpu.caller(call.function) if gpu else call.function
         views = [
             (position, view, view.layout == self._layouts[view.buffer])
             for position, view in enumerate(call.arguments)
@@ -114,7 +118,7 @@ class Plan:
             for position, view, is_whole in views:
                 buffer = buffers[view.buffer]
                 arguments[position] = buffer if is_whole else view.within(buffer, view.byte_offset)
-            result = call.function(*arguments)
+            result = function(*arguments)
             if (result.stride(), result.dtype) != (layout.strides, layout.dtype):
                 result = layout.empty(result.device).copy_(result)
             buffers[call.result] = result
@@ -149,4 +153,5 @@ class Plan:
             stage.run(buffers)
             for buffer in stage.release:
                 buffers[buffer] = None
+        tally.note(self._kernels)
         return [buffers[buffer] for buffer in self.outputs]

@@ -1,6 +1,6 @@
 """What every primitive on kernels needs: recording launches, packing filters and gathering small jobs."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from .chip import Chip
 from .operands import gradient_sink, sink
 from .primitives import Filter, GradientSink, Partials, Primitives, Sink
 from .recording import Aligned, Launch, Layout, Recording
-from .tiles import Tiles, ceil_div
+from .tiles import Problem, Tiles, ceil_div
 from .triton import arguments, finish, layout, norm
 from .triton.arguments import FilterLayout
 
@@ -25,6 +25,7 @@ class Recorder(Primitives):
     tf32: bool
     chip: Chip
     recording: Recording
+    shrinks: Counter[tuple[str, Problem]]  # how often each kernel's tiles have proved too large for the chip
     math: str = field(init=False)  # of the convolution being recorded
     _filters: dict[str, jobs.Jobs] = field(default_factory=lambda: defaultdict(jobs.Jobs))
     _folds: jobs.Jobs = field(default_factory=jobs.Jobs)
@@ -39,12 +40,24 @@ class Recorder(Primitives):
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.recording.allocate(Layout(tuple(shape), tuple(strides), dtype))
 
-    def _launch(self, kernel: Any, grid: tuple[int, int], shape: Tiles, *values: Any, **constants: Any) -> None:
+    def _fitting(self, kernel: Any, problem: Problem, chosen: Tiles) -> Tiles:
+        for _ in range(self.shrinks[kernel.__name__, problem]):
+            chosen = tiles.smaller(chosen)
+        return chosen
+
+    def _launch(
+        self,
+        kernel: Any,
+        grid: tuple[int, int],
+        shape: Tiles,
+        *values: Any,
+        problem: Problem | None = None,
+        **constants: Any,
+    ) -> None:
         order = arguments.Grid(int(self._backwards), constexpr(self.chip.capability >= 90))
         constants = {name: constants[name] for name in kernel.arg_names[1 + len(values) :]}
-        launch = Launch(
-            kernel, self.recording.refer((order, *values)), grid, constants, shape.warps, shape.stages, self.label
-        )
+        referred = self.recording.refer((order, *values))
+        launch = Launch(kernel, referred, grid, constants, shape.warps, shape.stages, self.label, problem)
         self.recording.work.append(launch)
 
     def _turn(self) -> int:
@@ -54,8 +67,8 @@ class Recorder(Primitives):
     def _stream(self, kernel: Any, grid: tuple[int, int], shape: Tiles, *values: Any, **constants: Any) -> None:
         """Launch a kernel that passes over an image, the other way round from the last such one."""
         self._turn()
-        sizes = {"PIXELS": shape.pixels, "CHANNELS": shape.channels, "DEPTH": shape.depth, "MATH": self.math}
-        self._launch(kernel, grid, shape, *values, **sizes, **constants)
+        constants |= {"PIXELS": shape.pixels, "CHANNELS": shape.channels, "DEPTH": shape.depth, "MATH": self.math}
+        self._launch(kernel, grid, shape, *values, **constants)
 
     def _call(self, function: Any, shape: tuple[int, ...], dtype: torch.dtype, *values: Any) -> Tensor:
         return self.recording.call(function, self.label, self.image(shape, dtype), *values)

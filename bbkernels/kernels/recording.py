@@ -6,7 +6,7 @@ A schedule is recorded once for each shape, on meta tensors, so recording needs 
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -119,6 +119,7 @@ class Launch(Work):
     warps: int = 4
     stages: int = 1
     label: int = -1
+    problem: Hashable = None  # for which its tiles were chosen, if smaller ones could serve
 
     @property
     def is_native(self) -> bool:

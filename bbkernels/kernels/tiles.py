@@ -30,10 +30,17 @@ class Problem:
     math: str  # "bf16", "fp16", "tf32", "tf32x3" or "fp32"
     activated: bool = False
     rereads: bool = False  # the epilogue loads a tile of the layer's input, as most gradients' do
+    # Of the images that a kernel loads. Under autocast they can be float32 though the products are not.
+    input_itemsize: int = 2
+    output_itemsize: int = 2
 
     @property
     def itemsize(self) -> int:
+        """Of the products' operands, and so of the packed filter."""
         return 2 if self.math in HALF else 4
+
+    def reading(self, input_itemsize: int, output_itemsize: int = 2) -> "Problem":
+        return replace(self, input_itemsize=input_itemsize, output_itemsize=output_itemsize)
 
 
 def ceil_div(size: int, step: int) -> int:
@@ -59,6 +66,17 @@ def _fitted(tiles: Tiles, stage_bytes: int, chip: Chip, fixed_bytes: int = 0) ->
     return replace(tiles, stages=max(1, min(tiles.stages, room // stage_bytes)))
 
 
+def smaller(tiles: Tiles) -> Tiles:
+    """The next tiles to try where a compiled kernel needs more than the chip has. At the end, the same ones."""
+    if tiles.stages > 2:
+        return replace(tiles, stages=tiles.stages - 1)
+    if tiles.depth > 32:
+        return replace(tiles, depth=tiles.depth // 2)
+    if tiles.pixels > 16:
+        return replace(tiles, pixels=tiles.pixels // 2)
+    return replace(tiles, stages=1)
+
+
 def conv(problem: Problem, chip: Chip) -> Tiles:
     if chip.interpreted:
         return _interpreted(problem)
@@ -76,7 +94,8 @@ def conv(problem: Problem, chip: Chip) -> Tiles:
     if programs(problem, tiles) < chip.processors // 2:
         depth = power_of_two(problem.inputs, 256 // problem.itemsize)
         tiles = Tiles(32, min(channels, 32), depth, 4, 3)
-    return _fitted(tiles, (tiles.pixels + tiles.channels) * tiles.depth * problem.itemsize, chip)
+    stage = (tiles.pixels * problem.input_itemsize + tiles.channels * problem.itemsize) * tiles.depth
+    return _fitted(tiles, stage, chip)
 
 
 def thin_conv(problem: Problem, chip: Chip) -> Tiles | None:
@@ -92,7 +111,8 @@ def thin_conv(problem: Problem, chip: Chip) -> Tiles | None:
         tiles = Tiles(64, channels, power_of_two(problem.inputs, 256 // problem.itemsize), 4, 2)
     else:
         tiles = Tiles(128, channels, power_of_two(problem.inputs, 64), 8, 6 // problem.itemsize)
-    return _fitted(tiles, (tiles.pixels + 3 * channels) * tiles.depth * problem.itemsize, chip)
+    stage = (tiles.pixels * problem.input_itemsize + 3 * channels * problem.itemsize) * tiles.depth
+    return _fitted(tiles, stage, chip)
 
 
 def split_columns(columns: int) -> tuple[int, int]:
@@ -118,7 +138,7 @@ def conv_backward(problem: Problem, chip: Chip) -> Tiles | None:
         tiles = Tiles(64, 64, 0, 4, 2, waves=2, prefetch=True)
     if chip.shared_memory < 200_000:
         tiles = replace(tiles, pixels=32, channels=64)
-    stage = tiles.pixels * (columns + tiles.channels) * problem.itemsize
+    stage = tiles.pixels * (columns * problem.output_itemsize + tiles.channels * problem.input_itemsize)
     return _fitted(tiles, stage, chip, tiles.channels * (columns + 2 * tiles.pixels) * problem.itemsize)
 
 
@@ -139,7 +159,8 @@ def weight_gradient(problem: Problem, chip: Chip) -> Tiles:
     channels = power_of_two(problem.inputs, 128, least=64)
     depth = power_of_two(columns, 256 if channels == 64 and problem.math in HALF else 128)
     tiles = Tiles(128 // problem.itemsize, channels, depth, 4, 3, waves=2)
-    return _fitted(tiles, (channels + depth) * 128, chip, (channels + depth) * 128)
+    stage = tiles.pixels * (channels * problem.input_itemsize + depth * problem.output_itemsize)
+    return _fitted(tiles, stage, chip, tiles.pixels * (channels + depth) * problem.itemsize)
 
 
 def pointwise(kernel: str, pixels: int, channels: int, reduces: bool, chip: Chip) -> Tiles:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from ..kernels.backend import Backend, Precision
-from ..kernels.chip import chip_of, why_no_kernels
+from ..kernels.gpu import chip_of, why_no_kernels
 from ..ops import library
 from ..ops.program import Program, program_for
 from ..ops.shapes import Described

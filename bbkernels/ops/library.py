@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.backend import Backend, Precision
-from ..kernels.chip import chip_of
+from ..kernels.gpu import chip_of
 from ..kernels.recording import Layout
 from ..version import VERSION
 from .program import MOST_PROGRAMS, Program, Signature, Signer, cut, program_for
