@@ -1,59 +1,46 @@
-"""Times the compiled peer: `torch.compile`, frozen for inference and replayed from a CUDA graph.
+"""The job that times the peer: `torch.compile`, frozen for inference and replayed from a CUDA graph."""
 
-    python -m benchmarks.peers [CASES_AT_ONCE]
-
-Each case takes minutes to compile, so several compile at once and then take turns at the GPU.
-"""
-
-import dataclasses
-import multiprocessing
-import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
-from bbkernels.cli.measure import Case, Measurement, Workload, contending, milliseconds, warm_up
+from bbkernels.cli.measure import Case, contending, milliseconds, warm_up
 
-from . import cases, store
+from .jobs import Figures, Job, await_turn
+from .rehearsal import duration, workload_of
 
 PEER = "compiled-graph"
+COMPILE_PROCESSES = 4  # for each peer, of which several build at once
 
 
-def time_peer(case: Case, compiled: Any, turn: Any) -> None:
-    try:
-        workload = Workload(case, torch.device("cuda", 0))
-        with contending(PEER, workload):
-            step, peak, first = warm_up(PEER, workload)
-            torch.cuda.empty_cache()
-            print(f"compiled {case} in {first:.0f} s", flush=True)
-            compiled.release()
-            with turn:
-                store.save(
-                    "models", str(case), PEER, dataclasses.asdict(Measurement(milliseconds(step, 1.0), peak, first))
-                )
-    finally:
-        compiled.release()
+def inductor_in_turn(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    """Compiles at once, but runs only in the job's turn.
+
+    On their first call Inductor and cuDNN time their candidates. On a busy GPU they would choose badly, and the
+    peer would look slower than it is.
+    """
+    compiled = torch._dynamo.lookup_backend("inductor")(graph, inputs)
+
+    def run(*arguments: Any) -> Any:
+        await_turn()
+        return compiled(*arguments)
+
+    return run
 
 
-def time_peers(batch: list[Case]) -> None:
-    context = multiprocessing.get_context("spawn")
-    turn, signals = context.Lock(), [context.Semaphore(0) for _ in batch]
-    workers = [
-        context.Process(target=time_peer, args=(case, done, turn)) for case, done in zip(batch, signals, strict=True)
-    ]
-    with turn:  # nothing is timed while anything compiles
-        for worker in workers:
-            worker.start()
-        for done in signals:
-            done.acquire()
-    for worker in workers:
-        worker.join()
+def time_peer(case: Case) -> Figures:
+    from torch._functorch import config as autograd  # noqa: PLC0415 - these take seconds to import
+    from torch._inductor import config as inductor  # noqa: PLC0415
+
+    autograd.force_non_lazy_backward_lowering = True  # or the backward pass would compile in the job's turn
+    inductor.compile_threads = COMPILE_PROCESSES
+    workload = workload_of(case)
+    with contending(PEER, workload, inductor_in_turn):
+        step, peak, _ = warm_up(PEER, workload)
+        yield PEER, {"milliseconds": milliseconds(step, duration(1.0)), "peak_mib": peak}
 
 
-if __name__ == "__main__":
-    missing, together = (
-        [case for case in cases.RACED if not store.has("models", str(case), PEER)],
-        int((sys.argv[1:] or [4])[0]),
-    )
-    for start in range(0, len(missing), together):
-        time_peers(missing[start : start + together])
+def peer(case: Case) -> Job:
+    return Job("models", str(case), (PEER,), partial(time_peer, case), limit=1200)

@@ -1,27 +1,27 @@
-"""Each primitive against its roofline, on layers of DenseNet-121 at batch 256 and VGG-16 at batch 128."""
+"""Jobs that time each primitive against its roofline, on layers of DenseNet-121 at batch 256 and VGG-16 at 128."""
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-import pytest
 import torch
 from torch import Tensor
 
-from bbkernels.cli.measure import Rounds, captured, milliseconds
+from bbkernels.cli.measure import captured, milliseconds
 from bbkernels.kernels.backend import Backend, Precision
-from bbkernels.kernels.chip import chip_of
+from bbkernels.kernels.gpu import chip_of, default_device
 from bbkernels.kernels.primitives import IDENTITY, Activation, Correction, Filter, GradientSink, Pool, Primitives, Sink
 from bbkernels.kernels.recording import Layout
 
-from . import store
-from .conftest import skip_if_recorded
+from .jobs import Figures, Job, await_turn
+from .rehearsal import duration, rehearsing
 
-GPU, DTYPE = torch.device("cuda", 0), torch.bfloat16
+DEVICE = default_device()
+DTYPE, BATCH, VGG_BATCH = (torch.float16, 1, 1) if rehearsing() else (torch.bfloat16, 256, 128)
 WIDE, BOTTLENECK, THIN, POOLED = (
-    (256, channels, size, size) for channels, size in ((320, 28), (128, 28), (32, 28), (320, 14))
+    (BATCH, channels, size, size) for channels, size in ((320, 28), (128, 28), (32, 28), (320, 14))
 )
-STEM, STEM_POOLED = (256, 64, 112, 112), (256, 64, 56, 56)
+STEM, STEM_POOLED = (BATCH, 64, 112, 112), (BATCH, 64, 56, 56)
 NARROWING, GROWING = (128, 320, 1, 1), (32, 128, 3, 3)
 #: A name, the shapes of the operands, the product's FLOPs, and a function that returns what it writes.
 PRIMITIVES: dict[str, tuple[list[tuple[int, ...]], float, Callable[..., list[Tensor]]]] = {}
@@ -68,7 +68,7 @@ primitive("1x1 backward", BOTTLENECK, WIDE, (4, 320), NARROWING, WIDE, work=2 * 
 primitive("3x3 backward", THIN, BOTTLENECK, (4, 128), GROWING, work=2 * flops(THIN, GROWING))(conv_backward)
 
 
-@primitive("stem and pool", (256, 3, 224, 224), (64, 3, 7, 7), (4, 64), work=flops(STEM, (64, 3, 7, 7)))
+@primitive("stem and pool", (BATCH, 3, 224, 224), (64, 3, 7, 7), (4, 64), work=flops(STEM, (64, 3, 7, 7)))
 def _(k: Primitives, x: Tensor, weight: Tensor, after: Tensor) -> list[Tensor]:
     k.conv_stack(
         x, IDENTITY, [(Filter(weight, None, 2), norm(after))], Pool(3, None), Sink(out := k.image(STEM_POOLED))
@@ -78,14 +78,14 @@ def _(k: Primitives, x: Tensor, weight: Tensor, after: Tensor) -> list[Tensor]:
 
 @primitive(
     "VGG's first stage",
-    (128, 3, 224, 224),
+    (VGG_BATCH, 3, 224, 224),
     (64, 3, 3, 3),
     (64, 64, 3, 3),
-    work=flops((128, 0, 224, 224), (64, 67, 3, 3)),
+    work=flops((VGG_BATCH, 0, 224, 224), (64, 67, 3, 3)),
 )
 def _(k: Primitives, x: Tensor, *weights: Tensor) -> list[Tensor]:
     convs = [(Filter(weight), Activation(relu=True)) for weight in weights]
-    k.conv_stack(x, IDENTITY, convs, Pool(2, None), Sink(out := k.image((128, 64, 112, 112))))
+    k.conv_stack(x, IDENTITY, convs, Pool(2, None), Sink(out := k.image((VGG_BATCH, 64, 112, 112))))
     return [out]
 
 
@@ -114,25 +114,31 @@ def _(k: Primitives, gradient: Tensor, x: Tensor, terms: Tensor) -> list[Tensor]
     return [out]
 
 
-@functools.cache
 def ceilings() -> tuple[float, float]:
     """Bytes and FLOPs in a millisecond, measured on a large copy and a large product."""
-    source, square = torch.randn(2**29, device=GPU, dtype=DTYPE), torch.randn(8192, 8192, device=GPU, dtype=DTYPE)
-    return 2 * source.nbytes / milliseconds(source.clone, 0.3), 2 * 8192**3 / milliseconds(lambda: square @ square, 1.0)
+    side = 64 if rehearsing() else 8192
+    source = torch.randn(8 * side, side, device=DEVICE, dtype=DTYPE)
+    square = source[:side]
+    copying, multiplying = milliseconds(source.clone, duration(0.3)), milliseconds(lambda: square @ square, duration(1))
+    return 2 * source.nbytes / copying, 2 * side**3 / multiplying
 
 
 def operand(shape: tuple[int, ...]) -> Tensor:
-    values = torch.randn(shape, device=GPU)
-    return values.to(DTYPE, memory_format=torch.channels_last) if len(shape) == 4 else values
+    values = torch.randn(shape, device=DEVICE)
+    return values.to(dtype=DTYPE, memory_format=torch.channels_last) if len(shape) == 4 else values
 
 
-@pytest.mark.parametrize("name", PRIMITIVES)
-def test_primitive(name: str, rounds: Rounds) -> None:
-    skip_if_recorded("primitives", name, "bbkernels")
+def time_primitive(name: str) -> Figures:
     shapes, work, function = PRIMITIVES[name]
     inputs = [operand(shape) for shape in shapes]
-    backend = Backend(GPU, Precision(DTYPE), chip_of(GPU))
+    backend = Backend(DEVICE, Precision(DTYPE), chip_of(DEVICE))
     plan = backend.prepare(lambda k, tensors: dict(enumerate(function(k, *tensors))), [Layout.of(x) for x in inputs])
     moved = sum(tensor.nbytes for tensor in [*inputs, *plan(inputs)])
-    figures = {"milliseconds": milliseconds(captured(lambda: plan(inputs)), 0.2, rounds)}
-    store.save("primitives", name, "bbkernels", figures | {"floor": max(moved / ceilings()[0], work / ceilings()[1])})
+    await_turn()
+    taken = milliseconds(captured(lambda: plan(inputs)), duration(0.2))
+    byte_rate, flop_rate = ceilings()
+    yield "bbkernels", {"milliseconds": taken, "floor": max(moved / byte_rate, work / flop_rate)}
+
+
+def job(name: str) -> Job:
+    return Job("primitives", name, ("bbkernels",), partial(time_primitive, name))

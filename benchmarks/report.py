@@ -1,167 +1,73 @@
-"""Draws the docs' tables and charts from the file of results: `python -m benchmarks.report`."""
+"""Draws the tables and charts of the README and docs/benchmarks.md from the results: `python -m benchmarks.report`.
 
-from collections.abc import Iterable, Sequence
+In those pages it owns what lies between `<!-- drawn: NAME -->` and `<!-- end -->`.
+"""
+
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from matplotlib.figure import Figure
+from . import cases, charts, tables
+from .generations import generations_table
+from .store import RESULTS, ROOT
+from .tables import Results
 
-from bbkernels.cli.measure import Case
-
-from . import cases, store
-from .peers import PEER
-
-Results = dict[str, dict[str, dict[str, Any]]]
-CHARTED = {
-    "DenseNet-121 inference\nbatch 256": cases.DENSENET,
-    "DenseNet-121 training\nbatch 256": cases.DENSENET_TRAINING,
-    "VGG-16 inference\nbatch 128": cases.VGG,
-    "VGG-16 training\nbatch 128": cases.VGG_TRAINING,
-}
-BARS = {
-    "eager": ("eager PyTorch", "#c9ced6"),
-    PEER: ("torch.compile + CUDA graph", "#7f8896"),
-    "bbkernels": ("bbkernels", "#0b7a75"),
-}
+PAGES = (Path("README.md"), Path("docs/benchmarks.md"))
+DRAWN = re.compile(r"(<!-- drawn: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [header, ["---"] + ["--:"] * (len(header) - 1), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+def losses_file(results: Results) -> str:
+    return f"training-{results.path.stem}.png"
 
 
-def ms(row: dict[str, Any], contender: str) -> str:
-    return f"{row[contender]['milliseconds']:.3g}" if contender in row else ""
-
-
-def mib(row: dict[str, Any], contender: str) -> str:
-    return f"{row[contender]['peak_mib']:,.0f}" if contender in row else ""
-
-
-def speed_up(row: dict[str, Any], over: str) -> str:
-    return f"{row[over]['milliseconds'] / row['bbkernels']['milliseconds']:.2f}x" if over in row else ""
-
-
-def races(results: Results, chosen: Sequence[Case]) -> str:
-    header = ["case", "eager", "peer", "ours", "ours, graph", "vs eager", "vs peer", "eager MiB", "peer MiB", "our MiB"]
-    rows = [
-        [case, *(ms(row, name) for name in (*BARS, "bbkernels-graph")), speed_up(row, "eager"), speed_up(row, PEER)]
-        + [mib(row, name) for name in BARS]
-        for case in chosen
-        if (row := results.get(str(case)))
-    ]
-    return table(header, rows)
-
-
-def ways_in(results: Results) -> str:
-    ways = ("bbkernels", "accelerate", "torch.compile", "hook")
-    rows = [[name, *(ms(row, way) for way in ways)] for name, row in results.items() if "accelerate" in row]
-    return table(["case", "our class", "`accelerate`", "under `torch.compile`", "hook on the last block"], rows)
-
-
-def wide(results: Results) -> str:
-    ordered = sorted(results.items(), key=lambda item: float(speed_up(item[1], "eager")[:-1]))
-    rows = [
-        [name, ms(row, "eager"), ms(row, "bbkernels"), speed_up(row, "eager"), mib(row, "eager"), mib(row, "bbkernels")]
-        for name, row in ordered
-    ]
-    return table(["case", "eager", "ours", "vs eager", "eager MiB", "our MiB"], rows)
-
-
-def scaling(results: Results) -> str:
-    rows = []
-    for pair in cases.SCALING:
-        if all(str(case) in results for case in pair):
-            small, large = (results[str(case)]["bbkernels"] for case in pair)
-            rows.append([pair[0], *(f"{large[key] / small[key]:.1f}x" for key in ("milliseconds", "peak_mib"))])
-    return table(["from", "time", "memory"], rows)
-
-
-def primitives(results: Results) -> str:
-    figures = {name: (row["bbkernels"]["milliseconds"], row["bbkernels"]["floor"]) for name, row in results.items()}
-    return table(
-        ["primitive", "ms", "floor", "share of the roofline"],
-        [[name, f"{a:.3f}", f"{b:.3f}", f"{b / a:.0%}"] for name, (a, b) in figures.items()],
-    )
-
-
-def first_call(results: Results) -> str:
-    rows = [[task, *(f"{row[cache]['seconds']:.1f} s" for cache in ("cold", "warm"))] for task, row in results.items()]
-    return table(["DenseNet-121", "empty cache", "full cache"], rows)
-
-
-def training(results: Results) -> str:
-    rows = [
-        [
-            f"{model}, {name}",
-            f"{run['accuracies'][-1]:.2f}%",
-            f"{run['epoch_seconds'][0]:.1f}",
-            f"{run['epoch_seconds'][-1]:.1f}",
-            f"{run['peak_mib']:,.0f}",
-        ]
-        for model, runs in results.items()
-        for name, run in runs.items()
-    ]
-    return table(["run", "test accuracy", "first epoch, s", "last epoch, s", "peak MiB"], rows)
-
-
-def draw_speed(results: Results, gpu: str, path: Path) -> None:
-    figure = Figure(figsize=(10, 2.9), layout="constrained")
-    for axes, (title, case) in zip(figure.subplots(1, len(CHARTED)), CHARTED.items(), strict=True):
-        row = results[str(case)]
-        for position, (name, (label, colour)) in enumerate(BARS.items()):
-            if name in row:
-                axes.bar_label(
-                    axes.bar(position, row[name]["milliseconds"], color=colour, label=label),
-                    [f"{ms(row, name)} ms"],
-                    padding=2,
-                )
-        axes.set(xticks=[], yticks=[], xlabel=title)
-        axes.margins(y=0.12)
-        axes.spines[["top", "left", "right"]].set_visible(False)
-    figure.legend(
-        *axes.get_legend_handles_labels(),
-        loc="outside upper center",
-        ncols=3,
-        frameon=False,
-        title=f"224x224, bf16, {gpu}; lower is better",
-    )
-    figure.savefig(path, dpi=130)
-
-
-def draw_losses(results: Results, path: Path) -> None:
-    figure = Figure(figsize=(9, 2.8), layout="constrained")
-    for axes, (model, runs) in zip(figure.subplots(1, len(results), squeeze=False)[0], results.items(), strict=True):
-        for (name, run), style in zip(runs.items(), ("-", "--"), strict=True):
-            losses, epochs = run["losses"], len(run["accuracies"])
-            axes.plot([(i + 1) * epochs / len(losses) for i in range(len(losses))], losses, style, label=name)
-        axes.set(title=model, xlabel="epoch", ylabel="training loss", ylim=(0, 1))
-        axes.legend(frameon=False)
-    figure.savefig(path, dpi=110)
-
-
-def main(folder: Path = Path(__file__).parents[1] / "docs") -> None:
-    data = store.load()
-    results, setting = (lambda section: data["results"].get(section, {})), data["setting"]
-    sections = {
-        "setting": "Measured on {gpu} with torch {torch}, Triton {triton} and cuDNN {cudnn}.".format(**setting),
-        "tuned": races(results("models"), cases.TUNED + cases.OTHERS),
-        "untuned": races(results("models"), cases.UNTUNED),
-        "ways": ways_in(results("models")),
-        "wide": wide(results("wide")),
-        "scaling": scaling(results("scaling")),
-        "primitives": primitives(results("primitives")),
-        "first": first_call(results("first call")),
-        "training": training(results("training")),
+def chapter(results: Results) -> str:
+    """All that has been measured on one GPU."""
+    training = tables.training(results)
+    parts = {
+        "Shapes that the rules were tuned to": tables.races(results, cases.HEADLINE + cases.MORE_TUNED + cases.UNRACED),
+        "Other shapes": tables.races(results, cases.UNTUNED),
+        "Other ways in": tables.ways_in(results),
+        "First call": tables.first_call(results),
+        "Ten times the pixels": tables.scaling(results),
+        "Training on Fashion-MNIST": training and f"{training}\n\n![The training loss]({losses_file(results)})",
+        "Every model, the worst first": tables.wide(results),
+        "Primitives": tables.primitives(results),
+        "Checks": tables.checks(results),
     }
-    text = Path(__file__).with_name("results.template.md").read_text()
-    for name, content in sections.items():
-        text = text.replace(f"<!-- {name} -->", content)
-    (folder / "results.md").write_text(text)
-    draw_speed(results("models"), setting["gpu"], folder / "speed.png")
-    if results("training"):
-        draw_losses(results("training"), folder / "training.png")
+    return "\n\n".join([f"## {results.gpu}", *(f"### {title}\n\n{text}" for title, text in parts.items() if text)])
+
+
+def load(paths: Sequence[Path]) -> list[Results]:
+    """The GPU with the most headline cases comes first, and is the README's."""
+    files = [results for results in map(Results, paths) if results.rows]
+    return sorted(files, key=lambda results: -len(results.timed(cases.HEADLINE)))
+
+
+def pages(files: Sequence[Results]) -> dict[Path, str]:
+    parts = {
+        "headline": tables.headline(files[0]),
+        "generations": generations_table(files),
+        "results": "\n\n".join(map(chapter, files)),
+    }
+    return {
+        page: DRAWN.sub(lambda found: f"{found[1]}{parts[found[2]]}\n{found[3]}", (ROOT / page).read_text("utf-8"))
+        for page in PAGES
+    }
+
+
+def redraw(paths: Sequence[Path], folder: Path | None = None) -> None:
+    """Into the repository, or as copies into `folder`."""
+    if not (files := load(paths)):
+        return
+    for page, text in pages(files).items():
+        (folder / page.name if folder else ROOT / page).write_text(text, "utf-8")
+    pictures = folder or ROOT / "docs"
+    if files[0].timed(cases.CHARTED):
+        charts.draw_speed(files[0], pictures / "speed.png")
+    for results in files:
+        if results.sections["training"]:
+            charts.draw_losses(results, pictures / losses_file(results))
 
 
 if __name__ == "__main__":
-    main()
+    redraw(sorted(RESULTS.glob("*.jsonl")))

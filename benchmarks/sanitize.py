@@ -1,32 +1,63 @@
-"""Runs every Hopper kernel, in every mode, for compute-sanitizer. `make sanitize` calls it.
-
-The GPU is made out to have three processors, so that small images still go round each ring many times.
-"""
+"""Runs every Hopper kernel, in every mode, under compute-sanitizer: `python -m benchmarks.sanitize`."""
 
 import dataclasses
+import subprocess
+import sys
+from unittest import mock
 
 import torch
 
 import bbkernels
 from bbkernels.kernels import hopper_rules, tiles
-from bbkernels.kernels.chip import chip_of
-from bbkernels.nn import dispatch
+from bbkernels.kernels.gpu import default_device, gpu_of
+from bbkernels.kernels.tally import kernels_run
 
-chip = dataclasses.replace(chip_of(torch.device("cuda", 0)), processors=3)
-assert chip.hopper_kernels
-dispatch.chip_of = lambda _: chip
-hopper_rules.prefers_halo = lambda *_: True
-tiles.prefers_cudnn = lambda *_: False
+TOOLS = ("memcheck", "racecheck")
+PROGRAM = [sys.executable, "-c", "from benchmarks.sanitize import exercise; exercise()"]
+KERNELS = {"hopper_stem", "hopper_bottleneck", "hopper_dense_layer", "hopper_dense_backward", "hopper_halo_conv"}
 
-for model, shape in (
-    (bbkernels.DenseNet(32, (4,), 64), (2, 3, 61, 245)),
-    (bbkernels.make_layers([64, 64, "M", 128, 128, "M"]), (2, 3, 37, 53)),
-    (bbkernels.make_layers([64, 64, 128, 64], batch_norm=True), (2, 3, 19, 29)),
-):
-    x = torch.randn(shape).to("cuda", torch.bfloat16)
-    with bbkernels.fusion("strict"):
-        model.to(x)(x).float().sum().backward()
-        model.requires_grad_(False).eval()(x)
-        model(x.requires_grad_()).float().sum().backward()
-    print("ran", {name for row in bbkernels.explain(model, x).rows for name in row.kernels if "hopper" in name})
-torch.cuda.synchronize()
+
+def command(tool: str) -> list[str]:
+    # plan.cpp counts a kernel's parameters by asking cuFuncGetParamInfo for one too many. The sanitizer would report
+    # that failure as an error. csrc checks every other call itself.
+    options = ["--tool", tool, "--report-api-errors", "no", "--kernel-name", "kns=bbkernels", "--error-exitcode", "1"]
+    return ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", *options, *PROGRAM]
+
+
+def has_hopper_kernels() -> bool:
+    gpu = gpu_of(default_device())
+    return gpu is not None and gpu.chip.hopper_kernels
+
+
+def exercise() -> None:
+    """The GPU is made out to have three processors, so that small images still go round each ring many times."""
+    device = default_device()
+    gpu = gpu_of(device)
+    assert gpu is not None
+    gpu.chip = dataclasses.replace(gpu.chip, processors=3)
+    models = (
+        (bbkernels.DenseNet(32, (4,), 64), (2, 3, 61, 245)),
+        (bbkernels.make_layers([64, 64, "M", 128, 128, "M"]), (2, 3, 37, 53)),
+        (bbkernels.make_layers([64, 64, 128, 64], batch_norm=True), (2, 3, 19, 29)),
+    )
+    with (
+        mock.patch.object(hopper_rules, "prefers_halo", return_value=True),
+        mock.patch.object(tiles, "prefers_cudnn", return_value=False),
+        bbkernels.fusion("strict"),
+        kernels_run() as ran,
+    ):
+        for model, shape in models:
+            x = torch.randn(shape).to(device, torch.bfloat16)
+            model.to(x)(x).float().sum().backward()
+            model.requires_grad_(False).eval()(x)
+            model(x.requires_grad_()).float().sum().backward()
+    torch.get_device_module(device).synchronize()
+    if missing := KERNELS - set(ran):
+        raise RuntimeError(f"{', '.join(sorted(missing))} did not run")
+    print("ran", ", ".join(sorted(KERNELS)))
+
+
+if __name__ == "__main__":
+    if not has_hopper_kernels():
+        sys.exit("The sanitizer checks the Hopper kernels, so it needs an sm_90 GPU and the extension")
+    sys.exit(any(subprocess.run(command(tool)).returncode for tool in TOOLS))

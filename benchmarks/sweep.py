@@ -126,25 +126,9 @@ def trying(round: int, triton_only: bool) -> Iterator[dict[int, Tiles]]:
         yield used
 
 
-def within_shared_memory() -> contextlib.AbstractContextManager[Any]:
-    """Drops stages from a candidate until it fits, so that one that is too large does not cost its round."""
-    from bbkernels.kernels import compiler  # noqa: PLC0415
-
-    build, limit = compiler.build, torch.cuda.get_device_properties().shared_memory_per_block_optin
-
-    def shrink(variant: compiler.Variant) -> Any:
-        kernel = build(variant)
-        if kernel.metadata.shared <= limit or variant.stages == 1:
-            return kernel
-        constants = tuple((name, None if name == "PREFETCH" else value) for name, value in variant.constants)
-        return shrink(dataclasses.replace(variant, stages=variant.stages - 1, constants=constants))
-
-    return mock.patch.object(compiler, "build", shrink)
-
-
 def time_round(workload: Workload, round: int, triton_only: bool) -> dict[str, tuple[float, str]]:
     groups: dict[str, list[Any]] = defaultdict(lambda: [0.0, set()])
-    with trying(round, triton_only) as used, within_shared_memory():
+    with trying(round, triton_only) as used:
         for launch, milliseconds in timeline(workload):
             if shape := used.get(id(launch)):
                 group = groups[describe(launch, detailed=True)]
@@ -154,12 +138,13 @@ def time_round(workload: Workload, round: int, triton_only: bool) -> dict[str, t
 
 
 def compile_round(case: Case, round: int, triton_only: bool) -> None:
-    with trying(round, triton_only), within_shared_memory(), contextlib.suppress(RuntimeError):
+    with trying(round, triton_only), contextlib.suppress(RuntimeError):
         Workload(case, torch.device("cuda", 0)).step()
 
 
 def sweep(case: Case, triton_only: bool) -> str:
-    workload, results = Workload(case, torch.device("cuda", 0)), defaultdict(dict)
+    workload = Workload(case, torch.device("cuda", 0))
+    results: dict[str, dict[int, tuple[float, str]]] = defaultdict(dict)
     for round in range(CURRENT, ROUNDS):
         try:
             for name, result in time_round(workload, round, triton_only).items():

@@ -7,13 +7,14 @@ import contextlib
 import itertools
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 from unittest import mock
 
 import torch
 
 from bbkernels.cli.measure import Case, Workload, contending
-from bbkernels.kernels.backend import Backend
+from bbkernels.kernels import plan
 from bbkernels.kernels.recording import Launch, Recording
 from bbkernels.kernels.triton.arguments import Windows
 from bbkernels.ops.program import program_for
@@ -26,36 +27,46 @@ HEAD_START_CYCLES = 40_000_000
 def recorded() -> Iterator[list[Launch]]:
     """Builds programs afresh, and collects their launches in the order of a first call."""
     launches: list[Launch] = []
-    record = Backend.record
 
-    def spy(*arguments: object) -> Recording:
-        recording = record(*arguments)
-        launches.extend(work for work in recording.work if isinstance(work, Launch))
-        return recording
+    class Spy(plan.Plan):
+        def __init__(self, recording: Recording, *rest: Any) -> None:
+            super().__init__(recording, *rest)
+            launches.extend(work for work in recording.work if isinstance(work, Launch))
 
     program_for.cache_clear()
-    with mock.patch.object(Backend, "record", spy):
+    with mock.patch.object(plan, "Plan", Spy):
         yield launches
     program_for.cache_clear()
 
 
+def kernel_ends(workload: Workload) -> list[tuple[str, float]]:
+    """Each kernel of a step and the microsecond at which it ended, after one that marks the start."""
+    if workload.device.type != "cuda":  # a rehearsal
+        return []
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.cuda._sleep(HEAD_START_CYCLES)  # so that the GPU never waits for the host
+        workload.step()
+        torch.cuda.synchronize()
+    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    return sorted(((event.name, event.time_range.end) for event in events), key=lambda event: event[1])
+
+
+def charge(launches: Sequence[Launch], ends: Sequence[tuple[str, float]]) -> list[tuple[Launch | str, float]]:
+    """Our launches overlap, so a kernel is charged the time from the end of the one before it to its own end."""
+    waiting = list(launches)
+    times: list[tuple[Launch | str, float]] = []
+    for (_, start), (name, end) in itertools.pairwise(ends):
+        ours = waiting and (name == waiting[0].name or "bbkernels::" in name)
+        times.append((waiting.pop(0) if ours else name, (end - start) / 1e3))
+    return times
+
+
 def timeline(workload: Workload) -> list[tuple[Launch | str, float]]:
-    """Milliseconds for each of our launches and PyTorch's kernels. Ours overlap, so a kernel is
-    charged the time from the end of the one before it to its own end."""
+    """Milliseconds for each of our launches and PyTorch's kernels."""
     with contending("bbkernels", workload), recorded() as launches:
         for _ in range(3):
             workload.step()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            torch.cuda._sleep(HEAD_START_CYCLES)  # so that the GPU never waits for the host
-            workload.step()
-            torch.cuda.synchronize()
-    events = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.end)
-    times: list[tuple[Launch | str, float]] = []
-    for before, event in itertools.pairwise(events):
-        ours = launches and (event.name == launches[0].name or "bbkernels::" in event.name)
-        times.append((launches.pop(0) if ours else event.name, (event.time_range.end - before.time_range.end) / 1e3))
-    return times
+        return charge(launches, kernel_ends(workload))
 
 
 def describe(launch: Launch | str, detailed: bool = False) -> str:
@@ -71,19 +82,16 @@ def describe(launch: Launch | str, detailed: bool = False) -> str:
     return f"{launch.name}{taps} at {images[0][2]}x{images[0][3]}"
 
 
-def summary(workload: Workload, least: float = 0.003) -> str:
+def summary(workload: Workload) -> list[tuple[str, int, float]]:
+    """Each kind of launch, how many there are, and their milliseconds together. The longest come first."""
     groups: dict[str, list[float]] = defaultdict(list)
     for launch, milliseconds in timeline(workload):
         groups[describe(launch)].append(milliseconds)
-    total = sum(map(sum, groups.values()))
-    rows = [
-        f"{sum(times):8.3f} ms {len(times):4} x {name}"
-        for name, times in sorted(groups.items())
-        if sum(times) > least * total
-    ]
-    return "\n".join([f"{total:8.3f} ms        {workload.case}", *rows])
+    return sorted(((name, len(times), sum(times)) for name, times in groups.items()), key=lambda row: -row[2])
 
 
 if __name__ == "__main__":
     model, task, batch = sys.argv[1:]
-    print(summary(Workload(Case(model, task, int(batch)), torch.device("cuda"))))
+    rows = summary(Workload(Case(model, task, int(batch)), torch.device("cuda", 0)))
+    for name, count, milliseconds in [("all", sum(row[1] for row in rows), sum(row[2] for row in rows)), *rows]:
+        print(f"{milliseconds:8.3f} ms {count:4} x {name}")

@@ -1,0 +1,35 @@
+"""Without a GPU the suite rehearses: the same jobs, on tiny models and images. Its figures mean nothing."""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+import bbkernels
+from bbkernels.cli.measure import Case, Workload
+from bbkernels.kernels.gpu import default_device
+
+
+def rehearsing() -> bool:
+    return not torch.cuda.is_available()
+
+
+def tiny_model(case: Case) -> nn.Module:
+    if case.model.startswith("densenet"):
+        return bbkernels.DenseNet(32, (1, 1, 1, 1), 64, memory_efficient=case.memory_efficient)
+    model = bbkernels.VGG(bbkernels.make_layers([64, 64, "M"], case.model.endswith("_bn")), init_weights=False)
+    model.classifier = nn.Sequential(nn.Linear(64 * 7 * 7, 1000))
+    return model
+
+
+def workload_of(case: Case, model: nn.Module | None = None) -> Workload:
+    if not rehearsing():
+        return Workload(case, default_device(), model)
+    # The interpreter has no bfloat16.
+    tiny = replace(case, batch=2, height=32, width=32, dtype=case.dtype.replace("bf16", "fp16"))
+    return Workload(tiny, default_device(), tiny_model(case))
+
+
+def duration(seconds: float) -> float:
+    """How long to time something for."""
+    return 0 if rehearsing() else seconds
