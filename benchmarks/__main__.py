@@ -56,9 +56,10 @@ def current_commit() -> str:
 def build_extension(seconds: float) -> None:
     """In place, so that the checkout's own kernels are measured. ninja builds only what has changed."""
     print("Building the extension", flush=True)
-    subprocess.run(
-        [sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"], cwd=ROOT, timeout=seconds, check=True
-    )
+    command = [sys.executable, "setup.py", "build_ext", "--inplace"]
+    done = subprocess.run(command, cwd=ROOT, timeout=seconds, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"The extension does not build:\n{done.stdout}{done.stderr}")
 
 
 def jobs_at_once() -> int:
