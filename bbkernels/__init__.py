@@ -3,13 +3,13 @@
 from typing import Any
 
 from . import nn
+from .mode import FusionError, FusionWarning, fusion
 from .models.densenet import DenseNet, DenseNet121, DenseNet161, DenseNet169, DenseNet201, DenseNet264
 from .models.vgg import VGG, VGG11, VGG11_BN, VGG13, VGG13_BN, VGG16, VGG16_BN, VGG19, VGG19_BN, make_layers
 from .models.weights import torchvision_enum
 from .nn.acceleration import accelerate
 from .nn.explanation import explain
 from .nn.extractor import FeatureExtractor
-from .nn.mode import FusionError, fusion
 from .version import VERSION
 
 __version__ = VERSION
@@ -22,7 +22,7 @@ vgg11_bn, vgg13_bn, vgg16_bn, vgg19_bn = VGG11_BN, VGG13_BN, VGG16_BN, VGG19_BN
 __all__ = [
     "VGG", "VGG11", "VGG11_BN", "VGG13", "VGG13_BN", "VGG16", "VGG16_BN", "VGG19", "VGG19_BN",
     "DenseNet", "DenseNet121", "DenseNet161", "DenseNet169", "DenseNet201", "DenseNet264",
-    "FeatureExtractor", "FusionError", "accelerate",
+    "FeatureExtractor", "FusionError", "FusionWarning", "accelerate",
     "densenet121", "densenet161", "densenet169", "densenet201", "densenet264",
     "explain", "fusion", "make_layers", "nn",
     "vgg11", "vgg11_bn", "vgg13", "vgg13_bn", "vgg16", "vgg16_bn", "vgg19", "vgg19_bn",

@@ -18,7 +18,7 @@ import bbkernels
 from bbkernels.__main__ import positive
 from bbkernels.cli.measure import MODELS, Case, Workload
 from bbkernels.kernels.gpu import gpu_of
-from simulator.gpu import COUNTERS, Counted, SimulatedGpu
+from simulator.counted import COUNTERS, Counted
 from simulator.settings import Settings, add_chip_options
 
 CPU = torch.device("cpu")
@@ -52,8 +52,7 @@ def by_kernel(work: Sequence[Counted]) -> dict[str, Tally]:
 
 
 def count_step(workload: Workload) -> dict[str, Tally]:
-    gpu = gpu_of(CPU)
-    assert isinstance(gpu, SimulatedGpu)
+    gpu: Any = gpu_of(CPU)  # a SimulatedGpu, whose module must not import Triton before the settings are made
     with bbkernels.fusion("strict"), gpu.counting() as work:
         workload.step()
     return by_kernel(work)

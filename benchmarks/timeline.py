@@ -17,7 +17,7 @@ from bbkernels.cli.measure import Case, Workload, contending
 from bbkernels.kernels import plan
 from bbkernels.kernels.recording import Launch, Recording
 from bbkernels.kernels.triton.arguments import Windows
-from bbkernels.ops.program import program_for
+from bbkernels.ops.cache import forget_programs
 
 PYTORCH = "PyTorch"
 HEAD_START_CYCLES = 40_000_000
@@ -33,10 +33,10 @@ def recorded() -> Iterator[list[Launch]]:
             super().__init__(recording, *rest)
             launches.extend(work for work in recording.work if isinstance(work, Launch))
 
-    program_for.cache_clear()
+    forget_programs()
     with mock.patch.object(plan, "Plan", Spy):
         yield launches
-    program_for.cache_clear()
+    forget_programs()
 
 
 def kernel_ends(workload: Workload) -> list[tuple[str, float]]:

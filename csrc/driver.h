@@ -9,6 +9,20 @@
 
 namespace bbkernels {
 
+constexpr int kDriverApiVersion = 12040;  // the first with cuFuncGetParamInfo, from driver 550 on
+
+// Why the extension cannot work with this machine's driver, or nothing.
+inline std::string driver_problem() {
+  int devices = 0, version = 0;
+  const cudaError_t code = cudaGetDeviceCount(&devices);
+  if (code != cudaSuccess) return cudaGetErrorString(code);
+  // The runtime starts on any driver of its major version, even one that lacks what we call.
+  cudaDriverGetVersion(&version);
+  if (version >= kDriverApiVersion) return "";
+  return "it needs driver 550 or later, and this one is for CUDA " + std::to_string(version / 1000) + "." +
+         std::to_string(version % 1000 / 10);
+}
+
 inline void check(cudaError_t code, const char* what) {
   if (code != cudaSuccess) throw std::runtime_error(std::string(what) + ": " + cudaGetErrorString(code));
 }
@@ -16,7 +30,7 @@ inline void check(cudaError_t code, const char* what) {
 template <class Function>
 Function* driver_function(const char* name) {
   void* found = nullptr;
-  check(cudaGetDriverEntryPointByVersion(name, &found, 12040, cudaEnableDefault), name);
+  check(cudaGetDriverEntryPointByVersion(name, &found, kDriverApiVersion, cudaEnableDefault), name);
   if (!found) throw std::runtime_error(std::string("The CUDA driver lacks ") + name);
   return reinterpret_cast<Function*>(found);
 }

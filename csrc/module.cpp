@@ -3,17 +3,14 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include "driver.h"
 #include "plan.h"
 
 namespace py = pybind11;
 using namespace bbkernels;
 
 PYBIND11_MODULE(_C, module) {
-  module.def("driver_problem", [] {
-    int devices = 0;
-    const cudaError_t code = cudaGetDeviceCount(&devices);
-    return std::string(code == cudaSuccess ? "" : cudaGetErrorString(code));
-  });
+  module.def("driver_problem", driver_problem);
   module.def("load_kernel", load_kernel);
   module.attr("cuda_version") = CUDART_VERSION;
   py::class_<Plan>(module, "Plan", py::module_local())  // another build of this module may be loaded too

@@ -4,7 +4,6 @@ import contextlib
 import importlib.util
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,22 +15,12 @@ from bbkernels.kernels.gpu import Gpu
 from bbkernels.kernels.recording import Launch
 
 from .build import build
+from .counted import Counted, Resources
 from .library_calls import call_and_count
-from .resources import Resources, resources_in_cubin, resources_in_file
+from .resources import resources_in_cubin, resources_in_file
 from .settings import Settings
 
-#: machine/counters.h says what each of these counts.
-COUNTERS = ("dram_bytes", "l2_bytes", "shared_bytes", "instructions", "flops")
 _machine_lock = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Counted:
-    """One launch, or one call of PyTorch, which has no resources and only some of the counts."""
-
-    name: str
-    counts: dict[str, int]
-    resources: Resources | None
 
 
 def load_module(name: str, library: Path) -> ModuleType:

@@ -5,16 +5,10 @@ import re
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 import triton
 
-
-class Resources(NamedTuple):
-    """For each thread."""
-
-    registers: int
-    spill_bytes: int  # the stack frame, which our kernels use for nothing else
+from .counted import Resources
 
 
 def resources_in_file(path: Path | str) -> dict[str, Resources]:

@@ -1,6 +1,7 @@
 """Compiles what the rules choose for a chip, without that chip: `python compile_for.py 89`."""
 
 import sys
+from functools import partial
 
 import torch
 
@@ -8,9 +9,9 @@ import bbkernels
 from bbkernels.kernels.backend import Backend, Precision
 from bbkernels.kernels.chip import Chip
 from bbkernels.kernels.compiler import compile_all
-from bbkernels.kernels.recording import Launch
-from bbkernels.models.densenet import HEAD
+from bbkernels.kernels.recording import Launch, Layout
 from bbkernels.nn.chain import Chain
+from bbkernels.nn.head import HEAD
 from bbkernels.nn.reader import Reader
 from bbkernels.nn.runs import find_runs
 from bbkernels.ops.program import Program
@@ -37,9 +38,9 @@ def launches(model, shape, precision, training, chip):
     if program.tracked:
         inputs = [op.output_layouts["affines"] for op in program.ops]
         inputs += [Described.of(chain.tensors()[slot]).layout for slot in program._running_slots]
-        recordings.append(
-            backend.record(lambda k, tensors: program.update_schedule(program.tracked, k, tensors), inputs)
-        )
+        inputs.append(Layout((1,), (1,), torch.float32))  # the momentum
+        schedule = partial(program.update_schedule, program.tracked, [0] * len(program.tracked))
+        recordings.append(backend.record(schedule, inputs))
     return [work for recording in recordings for work in recording.work if isinstance(work, Launch)]
 
 

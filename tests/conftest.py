@@ -14,7 +14,7 @@ if not COMPILED:
 
 import bbkernels
 from bbkernels.kernels.recording import Layout
-from bbkernels.ops.program import program_for
+from bbkernels.ops.cache import forget_programs
 
 GUARD = 256
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -64,9 +64,9 @@ def poisoned_memory(monkeypatch):
 @pytest.fixture
 def fresh_programs():
     """For tests that change how programs are built."""
-    program_for.cache_clear()
+    forget_programs()
     yield
-    program_for.cache_clear()
+    forget_programs()
 
 
 @pytest.fixture

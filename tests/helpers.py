@@ -69,9 +69,9 @@ def assert_accurate(model, x, dtype=None, backward=True, mode="strict"):
     assert all(verdict.passed for verdict in verdicts), "\n".join(map(str, verdicts))
 
 
-def assert_close(got, want):
+def assert_close(got, want, **options):
     """For results that must agree in float32. Tests that use it switch TF32 off."""
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4, equal_nan=True, **options)
 
 
 def stock(function, *arguments):
@@ -97,6 +97,27 @@ def assert_like_stock(model, x, function=results):
     assert_close(
         (function(model, x), dict(model.named_buffers())), (stock(function, twin, x), dict(twin.named_buffers()))
     )
+
+
+def assert_same_story(story, mode="strict"):
+    """`story()` builds a model, uses it, and returns tensors. They are the same in `mode` as with fusion off."""
+    told = []
+    for each in ("off", mode):
+        torch.manual_seed(0)
+        torch.compiler.reset()
+        with bbkernels.fusion(each):
+            told.append(story())
+        assert told[-1] is not None
+    assert_close(told[1], told[0])
+
+
+def conv_relu(norm=False, **norm_options):
+    middle = [nn.BatchNorm2d(8, **norm_options)] if norm or norm_options else []
+    return trained(bbkernels.nn.FusedSequential(nn.Conv2d(3, 8, 3, padding=1), *middle, nn.ReLU()))
+
+
+def small_image(channels=3):
+    return randn(2, channels, 8, 8)
 
 
 def unfused(model, x):

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from helpers import DEVICE, randn, small_densenet, small_vgg, stock, trained
+from helpers import DEVICE, conv_relu, randn, small_densenet, small_vgg, stock, trained
 
 import bbkernels
 from bbkernels.kernels.recording import Layout
@@ -22,6 +22,7 @@ CASES = {
     "integers": (small_densenet, lambda: randn(2, 3, 32, 32).to(torch.uint8), "uint8"),
     "too small": (small_densenet, lambda: randn(2, 3, 4, 4), "too small"),
     "too small for vgg": (lambda: small_vgg(batch_norm=True), lambda: randn(2, 3, 3, 8), "too small"),
+    "eps of zero": (lambda: conv_relu(eps=0.0), lambda: randn(2, 3, 8, 8), "eps must be positive"),
     "no pixels": (small_densenet, lambda: randn(2, 3, 0, 32), "pixels"),
     "one value per channel": (small_densenet, lambda: randn(1, 3, 8, 8), "more than 1 value per channel"),
 }

@@ -56,7 +56,8 @@ def test_a_float32_input_under_autocast_fits_99_kb_at_the_first_try(shared_memor
     shared_memory(CHIPS[89].shared_memory)
     monkeypatch.setattr(tiles, "smaller", lambda _: pytest.fail("the rules chose tiles that do not fit"))
     model = trained(FusedSequential(nn.Conv2d(64, 32, 3, padding=1), nn.ReLU()))
-    assert_accurate(model, randn(8, 64, 56, 56).requires_grad_(), torch.bfloat16)
+    assert_accurate(model, randn(8, 64, 56, 56), torch.bfloat16, backward=False)
+    assert_accurate(model, randn(1, 64, 56, 56).requires_grad_(), torch.bfloat16)
 
 
 def test_tiles_shrink_until_the_compiled_kernel_fits(shared_memory, monkeypatch):

@@ -13,6 +13,7 @@ from bbkernels.kernels import launchers
 from bbkernels.kernels.chip import Chip
 from bbkernels.kernels.gpu import chip_of, gpu_of
 from bbkernels.nn import DenseBlock, dispatch
+from bbkernels.ops.cache import forget_programs
 from bbkernels.ops.program import MOST_PROGRAMS, program_for
 
 
@@ -76,7 +77,7 @@ def test_pythons_launcher_gives_the_extensions_result(model, monkeypatch, fresh_
     x, chip = images(1)[0], dataclasses.replace(chip_of(DEVICE), hopper_kernels=False)
     monkeypatch.setattr(dispatch, "chip_of", lambda _: chip)
     expected = results(model, x)
-    program_for.cache_clear()
+    forget_programs()
     monkeypatch.setattr(gpu_of(DEVICE), "extension", None)
     assert_same(results(model, x), expected)
 

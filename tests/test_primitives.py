@@ -413,16 +413,23 @@ def test_statistics_survive_a_large_mean_and_a_constant_channel(subject):
 
 
 @subjects("triton")
-@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("momentum", [0.1, -1.0])
 def test_running_statistics_fold_and_update(subject, momentum):
-    def schedule(k, batch, mean, variance, counter, weight, old_mean, old_variance):
+    def schedule(k, batch, mean, variance, counter, momentum, weight, old_mean, old_variance):
         table = k.table(4, 1500)
         k.fold_running(NormParameters(weight, None, 1e-3), old_mean, old_variance, table)
         k.update_running(RunningStatistics(mean, variance, counter, momentum), batch, 7)
         return {"affine": table, "mean": mean, "variance": variance, "counter": counter}
 
     vectors = [randn(1500, dtype=subject.dtype).abs() for _ in range(5)]
-    subject.check(schedule, affine(1500), *vectors[:2], torch.tensor(4, device=DEVICE), *vectors[2:])
+    subject.check(
+        schedule,
+        affine(1500),
+        *vectors[:2],
+        torch.tensor(4, device=DEVICE),
+        torch.tensor([momentum], device=DEVICE),
+        *vectors[2:],
+    )
 
 
 @subjects("triton")

@@ -1,8 +1,20 @@
 """Seeded random networks, shapes, strides, dtypes, frozen weights and modes, against stock."""
 
+import copy
+
 import torch
-from helpers import DTYPES, assert_accurate, assert_like_stock, randn, small_densenet, trained
-from hypothesis import HealthCheck, given, settings
+from helpers import (
+    DTYPES,
+    assert_accurate,
+    assert_close,
+    clear_of_kinks,
+    randn,
+    results,
+    small_densenet,
+    stock,
+    trained,
+)
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import bbkernels
@@ -12,6 +24,7 @@ from bbkernels.kernels.plan import pack_arena
 from bbkernels.kernels.recording import Layout
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+without_shrinking = settings(seeded, phases=[Phase.generate])  # which takes minutes where an example runs a network
 densenets = st.builds(
     lambda **options: lambda: small_densenet(**options),
     growth_rate=st.integers(1, 13),
@@ -35,7 +48,7 @@ def image(shape, order):
     return randn(*(shape[axis] for axis in order)).permute([order.index(axis) for axis in range(4)])
 
 
-@settings(seeded, max_examples=16)
+@settings(without_shrinking, max_examples=16)
 @given(st.one_of(densenets, vggs), shapes, st.permutations(range(4)), st.randoms(use_true_random=False))
 def test_any_mix_of_frozen_weights_and_modes(no_tf32, build, shape, order, random):
     torch.manual_seed(0)
@@ -44,10 +57,13 @@ def test_any_mix_of_frozen_weights_and_modes(no_tf32, build, shape, order, rando
         module.training = random.random() < 0.6
     for weight in model.parameters():
         weight.requires_grad_(random.random() < 0.6)
-    assert_like_stock(model, image(shape, order))
+    # Against float64, since a bias before a BN has a gradient of zero, and stock's float32 gives it noise instead.
+    x, exact = clear_of_kinks(model, image(shape, order)), copy.deepcopy(model).double()
+    ours = results(model, x), list(model.buffers())
+    assert_close(ours, (stock(results, exact, x.double()), list(exact.buffers())), check_dtype=False)
 
 
-@settings(seeded, max_examples=12)
+@settings(without_shrinking, max_examples=12)
 @given(st.one_of(densenets, vggs), shapes, st.permutations(range(4)), st.sampled_from(DTYPES), st.booleans())
 def test_outputs_in_any_dtype(build, shape, order, dtype, training):
     torch.manual_seed(0)

@@ -2,16 +2,30 @@
 
 import copy
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import assert_close, assert_like_stock, randn, results, small_densenet, small_vgg, stock
+import torch.autograd.forward_ad as forward_ad
+from helpers import (
+    assert_close,
+    assert_like_stock,
+    assert_same_story,
+    conv_relu,
+    randn,
+    results,
+    small_densenet,
+    small_image,
+    small_vgg,
+    stock,
+)
 from torch._dynamo import lookup_backend
 from torchvision.models.feature_extraction import create_feature_extractor
 
 import bbkernels
 from bbkernels.cli.accuracy import projection
 from bbkernels.ops import library
+from bbkernels.ops.op import Op
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 every_model = pytest.mark.parametrize(
@@ -117,13 +131,72 @@ def test_a_compiled_block_that_fell_back_recomputes(x):
 
 
 def test_compile_obeys_a_changed_tf32_setting(x, monkeypatch):
-    allowed, program_for = [], library.program_for
-    monkeypatch.setattr(library, "program_for", lambda *key: allowed.append(key[2].precision.tf32) or program_for(*key))
+    allowed, forward = [], Op.forward
+    monkeypatch.setattr(
+        Op, "forward", lambda op, inputs: allowed.append(op.backend.precision.tf32) or forward(op, inputs)
+    )
     compiled = torch.compile(small_vgg().requires_grad_(False), fullgraph=True, backend="eager")
     for allow in (True, False):
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=allow):
             compiled(x)
     assert allowed == [True, False]
+
+
+def test_a_hook_that_breaks_the_graph(x):
+    def story():
+        model = small_densenet(block_config=(1, 1))
+        model.features.transition1.relu.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+        return results(torch.compile(model, backend="eager"), x), list(model.buffers())
+
+    assert_same_story(story, "auto")
+
+
+def test_compile_obeys_a_patched_class(monkeypatch):
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: x.tanh())
+    assert_same_story(lambda: torch.compile(conv_relu(), backend="eager", fullgraph=True)(small_image()), "auto")
+
+
+def jvp(model, x):
+    return torch.func.jvp(model, (x,), (x.flip(2),))
+
+
+def dual(model, x):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(model(forward_ad.make_dual(x, x.flip(2)))))
+
+
+def grad(model, x):
+    return torch.func.grad(lambda x: model(x).square().sum())(x)
+
+
+def vmap(model, x):
+    return torch.func.vmap(model)(x[:, None])
+
+
+@pytest.mark.parametrize("transform", [jvp, dual, grad, vmap])
+def test_transforms_inside_compile(transform):
+    assert_same_story(lambda: torch.compile(transform, backend="eager")(conv_relu(), small_image()), "auto")
+
+
+def test_a_dual_tensor_into_a_model_that_was_compiled_before():
+    def story():
+        compiled = torch.compile(conv_relu(), backend="eager")
+        return compiled(small_image()), dual(compiled, small_image())
+
+    assert_same_story(story, "auto")
+
+
+def test_a_transform_while_another_thread_compiles():
+    model, x, found = conv_relu(), small_image(), []
+
+    def backend(graph, _):
+        with ThreadPoolExecutor(1) as pool:
+            found.append(pool.submit(jvp, model, x).result())
+        return graph
+
+    with bbkernels.fusion("auto"):
+        torch.compile(lambda x: x + 1, backend=backend)(x)
+    assert_close(found, [stock(jvp, model, x)])
 
 
 def test_opcheck(x, calls):
@@ -133,8 +206,11 @@ def test_opcheck(x, calls):
     torch.library.opcheck(library.chain, (x, tensors, text, None))
     x, tensors = x.detach(), [tensor.detach() for tensor in tensors]
     out, *rest = library.chain(x, tensors, text, None)
-    torch.library.opcheck(library.chain_backward, (torch.randn_like(out), x, tensors, None, rest, text))
-    torch.library.opcheck(library.update_running, (rest[0], with_running[len(tensors) :], x, tensors, text))
+    described = text, library.describe_inputs(x, tensors), list(x.shape), list(x.stride())
+    saved = library.backward_op(*described, x.device, fake=False).to_save([x, *tensors], [out, *rest])
+    torch.library.opcheck(library.chain_backward, (torch.randn_like(out), saved, *described))
+    running = with_running[len(tensors) :]
+    torch.library.opcheck(library.update_running, (rest[0], running, [0.1] * (len(running) // 3), x, tensors, text))
 
 
 def reloaded(script):

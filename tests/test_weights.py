@@ -1,6 +1,7 @@
 """Checkpoints as people really save them load whole, or not at all."""
 
 import enum
+import os
 import pickle
 import re
 
@@ -12,6 +13,7 @@ from helpers import DEVICE, ON_GPU, assert_accurate
 
 import bbkernels
 from bbkernels.cli.verify import IMAGENET, load_photos
+from bbkernels.models import weights
 from bbkernels.models.weights import Checkpoint
 
 
@@ -37,6 +39,10 @@ FORMS = {
     "compiled in DDP": lambda state: rekeyed(state, lambda key: f"_orig_mod.module.{key}"),
     "compiled features": lambda state: rekeyed(state, lambda key: key.replace("features.", "features._orig_mod.")),
     "trainer": lambda state: {"epoch": 3, "state_dict": rekeyed(state, lambda key: f"model.{key}")},
+    "wrapper": lambda state: rekeyed(state, lambda key: f"module.backbone.{key}"),
+    "wrapper named features": lambda state: rekeyed(state, lambda key: f"features.{key}"),
+    "sigmoid head": lambda state: rekeyed(state, lambda key: "net." + key.replace("classifier.", "classifier.0.")),
+    "dropout head": lambda state: rekeyed(state, lambda key: key.replace("classifier.", "classifier.1.")),
     "nested": lambda state: {"model": state, "optimizer": {"lr": 0.1}},
     "named nest": lambda state: {"model": "densenet121", "model_state_dict": state},
 }
@@ -79,12 +85,52 @@ class Payload:
 
 def test_a_file_that_would_run_code_is_refused(tmp_path):
     torch.save({"state_dict": Payload()}, tmp_path / "weights.pt")
-    with pytest.raises(pickle.UnpicklingError):
+    with pytest.raises(pickle.UnpicklingError, match=r"weights\.pt holds a pickled \S*Payload"):
         bbkernels.DenseNet121(weights=tmp_path / "weights.pt")
 
 
-@pytest.mark.parametrize("name", ["runs/best.pth", "nonsense", "a/b/c"])
-def test_a_missing_file_is_named(name):
+def test_a_suffix_in_capitals(state, tmp_path):
+    safetensors.torch.save_file(state, tmp_path / "MODEL.SAFETENSORS")
+    assert_holds(bbkernels.DenseNet121(weights=tmp_path / "MODEL.SAFETENSORS"), state)
+
+
+def test_a_head_of_two_layers_is_not_taken_for_one(state):
+    tensors = rekeyed(state, lambda key: key.replace("classifier.", "classifier.2.")) | {
+        "classifier.0.bias": torch.ones(3)
+    }
+    assert Checkpoint("file", tensors).with_plain_head().tensors.keys() == tensors.keys()
+
+
+@pytest.mark.parametrize("name", ["cut.pth", "cut.safetensors", "legacy.pt"])
+@pytest.mark.parametrize(("kept", "cause"), [(0, "is empty"), (0.01, "is truncated"), (0.9, "is truncated")])
+def test_a_truncated_file_is_named(name, kept, cause, tmp_path):
+    path, tensors = tmp_path / name, {"weight": torch.ones(1000)}
+    if name.endswith("safetensors"):
+        safetensors.torch.save_file(tensors, path)
+    else:
+        torch.save(tensors, path, _use_new_zipfile_serialization=name != "legacy.pt")
+    os.truncate(path, int(kept * path.stat().st_size))
+    with pytest.raises(ValueError, match=f"{name} {cause}"):
+        bbkernels.DenseNet121(weights=path)
+
+
+def test_an_id_reaches_the_hub_beside_a_folder_of_its_name(state, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "timm").mkdir(), (tmp_path / "lab").mkdir()
+    torch.save(state, tmp_path / "fetched.pth")
+    asked = []
+    monkeypatch.setattr(weights, "download", lambda name: asked.append(name) or tmp_path / "fetched.pth")
+    for name in ("timm/densenet121.tv_in1k", "hf://lab/chest.pt"):
+        bbkernels.DenseNet121(weights=name)
+    assert asked == ["timm/densenet121.tv_in1k", "lab/chest.pt"]
+
+
+@pytest.mark.parametrize("name", ["", "old/best.pth", "old/BEST.PTH", "old/best.pkl", "runs/best", "nonsense", "a/b/c"])
+def test_a_missing_file_is_named_and_never_sought_on_the_hub(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "model.safetensors").write_text("a stray file")
+    monkeypatch.setattr(weights, "download", lambda _: pytest.fail("asked the Hub"))
     with pytest.raises(FileNotFoundError, match=name):
         bbkernels.DenseNet121(weights=name)
 

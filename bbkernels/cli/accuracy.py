@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..kernels.backend import Precision
 from ..kernels.gpu import gpu_of
-from ..nn.mode import fusion
+from ..mode import fusion
 
 ROUNDINGS = 4
 

@@ -29,12 +29,13 @@ def saved_bytes(model: nn.Module, x: Tensor, mode: str) -> int:
 def report_memory(options: argparse.Namespace) -> None:
     print("Measuring speed needs a GPU. Without one, here is the memory that is saved for the backward pass")
     print(f"of {options.model}, for one {options.size}x{options.size} image in 16 bits:", flush=True)
-    x = torch.randn(1, 3, options.size, options.size).half()
+    count = 1 if options.size >= 64 else 2  # a BN needs more than one pixel to train on
+    x = torch.randn(count, 3, options.size, options.size).half()
     rows: list[tuple[str, str, dict[str, bool]]] = [("PyTorch", "off", {}), ("bbkernels", "strict", {})]
     rows += [("bbkernels, memory_efficient", "strict", {"memory_efficient": True})] * options.model.startswith("dense")
     for name, mode, keywords in rows:
         size = saved_bytes(getattr(bbkernels, options.model)(**keywords).half(), x, mode)
-        print(f"  {name:28} {size / MIB:6.1f} MiB", flush=True)
+        print(f"  {name:28} {size / count / MIB:6.1f} MiB", flush=True)
 
 
 def race(case: Case, contenders: Iterable[str]) -> None:

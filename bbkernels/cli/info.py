@@ -9,11 +9,12 @@ import torch
 
 import bbkernels
 
+from .. import private
 from ..kernels import native
 from ..kernels.chip import interpreting
 from ..kernels.gpu import HAS_TRITON, chip_of, gpu_of, why_no_kernels
 from ..kernels.tally import kernels_run
-from ..nn.mode import current_mode, fusion
+from ..mode import current_mode, fusion
 
 
 def versions() -> dict[str, str]:
@@ -27,7 +28,7 @@ def versions() -> dict[str, str]:
 
 def describe(device: torch.device) -> str:
     """The GPU, if there is one, and what serves it."""
-    if reason := why_no_kernels(device, torch.float16):
+    if reason := private.WHY_UNSUPPORTED or why_no_kernels(device, torch.float16):
         served = f"PyTorch's operators: {reason}"
     elif interpreting():
         served = "Triton's interpreter"

@@ -4,11 +4,10 @@ import argparse
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
 import skimage.data
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor, nn
 from torchvision.models import DenseNet121_Weights
 
@@ -19,27 +18,20 @@ from ..kernels.gpu import default_device
 from ..kernels.tally import kernels_run
 from .accuracy import judge, projection
 from .info import describe, listed
+from .photos import open_photo
 
 IMAGENET = DenseNet121_Weights.IMAGENET1K_V1
 SHOWN_CLASSES = 3
 
 
-def as_seen(photo: Image.Image) -> Image.Image:
-    """Upright and in 8-bit RGB, as a viewer shows it."""
-    photo = ImageOps.exif_transpose(photo)
-    if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-        photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
-    return Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA")).convert("RGB")
-
-
 def load_photos(paths: Sequence[Path]) -> Tensor:
-    photos = [as_seen(Image.open(path)) for path in paths] or [Image.fromarray(skimage.data.chelsea())]
+    photos = [open_photo(path) for path in paths] or [Image.fromarray(skimage.data.chelsea())]
     return torch.stack([IMAGENET.transforms()(photo) for photo in photos])
 
 
 def load_model(name: str, weights: str | None) -> nn.Module:
     torch.manual_seed(0)
-    source = None if weights == "none" else weights or f"timm/{name}.tv_in1k"
+    source = None if weights == "none" else f"timm/{name}.tv_in1k" if weights is None else weights
     try:
         model: nn.Module = getattr(bbkernels, name)(weights=source)
     except Exception as error:

@@ -1,5 +1,6 @@
 """Turns a schedule into something to call, on the kernels or on the reference primitives."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,7 +10,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .chip import Chip, constant_when_compiled
+from ..mode import refuse
+from ..private import constant_when_compiled
+from .chip import Chip
+from .gpu import is_gpu
 from .primitives import Primitives
 from .recording import Layout, Recording
 from .reference import Reference
@@ -19,6 +23,8 @@ MOST_SHRINKS = 10  # enough to take the largest tiles down to the smallest
 
 
 class Executable(Protocol):
+    failure: str | None  # why it is not on the kernels, though it was meant to be
+
     @property
     def names(self) -> tuple[Any, ...]: ...
 
@@ -30,6 +36,7 @@ class Immediate:
 
     def __init__(self, schedule: Schedule, primitives: Reference) -> None:
         self.names: tuple[Any, ...] = ()
+        self.failure: str | None = None
         self._schedule, self._primitives = schedule, primitives
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -37,6 +44,19 @@ class Immediate:
             results = self._schedule(self._primitives, inputs)
         self.names = tuple(results)
         return [tensor.detach() for tensor in results.values()]
+
+
+class Substitute(Immediate):
+    """Stands in for a plan whose kernels could not be compiled or loaded."""
+
+    def __init__(self, schedule: Schedule, primitives: Reference, what: str, error: Exception) -> None:
+        super().__init__(schedule, primitives)
+        self._what = what
+        self.failure = f"a kernel could not be compiled or loaded ({type(error).__name__}: {error})"
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        refuse(self._what, str(self.failure), is_gpu(self._primitives.device))
+        return super().__call__(inputs)
 
 
 class Precision(NamedTuple):
@@ -58,7 +78,9 @@ class Precision(NamedTuple):
 
 @constant_when_compiled
 def convolutions_allow_tf32() -> bool:
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+    """PyTorch's setting for convolutions is cuDNN's, and NVIDIA's libraries obey their own variable over it."""
+    cudnn: Any = torch.backends.cudnn
+    return bool(cudnn.conv.fp32_precision == "tf32" and cudnn.enabled and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0")
 
 
 @dataclass(frozen=True)
@@ -84,6 +106,13 @@ class Backend:
         primitives.finish()
         recording.outputs = {name: recording.number(tensor) for name, tensor in results.items()}
         return recording
+
+    def prepare_or_substitute(self, schedule: Schedule, inputs: Sequence[Layout], what: str) -> Executable:
+        """Preparing launches nothing, so no error of a running kernel is caught here."""
+        try:
+            return self.prepare(schedule, inputs)
+        except Exception as error:
+            return Substitute(schedule, Reference(self.precision.dtype, self.device), what, error)
 
     def prepare(self, schedule: Schedule, inputs: Sequence[Layout]) -> Executable:
         if self.chip is None:

@@ -1,11 +1,7 @@
 """What the rules need to know about a device."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
@@ -26,12 +22,6 @@ class Chip:
 
 
 INTERPRETER = Chip(0, 1, 1 << 40)
-
-
-def constant_when_compiled(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 def interpreting() -> bool:

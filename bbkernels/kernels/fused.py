@@ -17,6 +17,7 @@ from .primitives import (
     GradientSink,
     Partials,
     Sink,
+    packed_shape,
     pixels,
 )
 from .recording import Aligned, Long
@@ -63,12 +64,11 @@ class Fused(Pointwise):
         return measured
 
     def _pack_image(self, x: Tensor, before: Activation, filter: Filter) -> Tensor:
-        x, order, shape = self._activated(x, before), jobs.image_layout(filter.weight), filter.output_shape(x.shape)
-        height = (shape[2] - 1) * filter.stride + order.rows
-        width = ceil_div((shape[3] - 1) * filter.stride + order.columns, 2) * 2
-        packed = self.image((shape[0], order.inner, height, width))
+        x, shape = self._activated(x, before), packed_shape(x.shape, filter.size, filter.stride)
+        packed = self.image(shape) if filter.packed is None else filter.packed
+        _, channels, height, width = shape
         count = pixels(packed.shape)
-        chosen = replace(tiles.pointwise("pack_image", count, order.inner, False, self.chip), channels=order.inner)
+        chosen = replace(tiles.pointwise("pack_image", count, channels, False, self.chip), channels=channels)
         sizes = (count, *x.shape[1:], height, width, filter.size // 2, *map(Long, x.stride()))
         self._stream(layout.pack_image, (ceil_div(count, chosen.pixels), 1), chosen, x, packed, *sizes)
         return packed

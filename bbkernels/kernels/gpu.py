@@ -12,8 +12,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from .. import private
+from ..private import constant_when_compiled
 from . import native
-from .chip import INTERPRETER, Chip, constant_when_compiled, interpreting
+from .chip import INTERPRETER, Chip, interpreting
 from .recording import Launch
 
 OLDEST_CAPABILITY = 80
@@ -41,7 +43,7 @@ class Gpu:
 
     def runner(self, plan: Any, launches: Sequence[Launch]) -> Callable[[list[Tensor]], None]:
         """A function that runs the extension's `plan` of `launches` on a call's tensors."""
-        index, current_stream = self.index, torch._C._cuda_getCurrentRawStream
+        index, current_stream = self.index, private.current_stream
         return lambda tensors: plan.run(list(map(Tensor.data_ptr, tensors)), current_stream(index))
 
     def caller(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -63,6 +65,12 @@ def gpu_of(device: torch.device) -> Gpu | None:
     hopper = capability == 90 and extension is not None
     chip = Chip(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, hopper)
     return Gpu(properties.name, device.index, chip, extension)
+
+
+@constant_when_compiled
+def is_gpu(device: torch.device) -> bool:
+    """Of any make or age, or simulated."""
+    return device.type == "cuda" or gpu_of(device) is not None
 
 
 def default_device() -> torch.device:

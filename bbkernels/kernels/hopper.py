@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from . import hopper_rules as rules
-from . import jobs
 from .hopper_kernels import HopperKernels
 from .primitives import (
+    PACKED_PIXEL,
     Activation,
     Correction,
     Filter,
@@ -63,7 +63,7 @@ class Hopper(HopperKernels):
 
     def _is_stem(self, filter: Filter, out: Sink) -> bool:
         outputs, inputs = filter.weight.shape[:2]
-        fits = (filter.size, outputs) == (7, 64) and inputs <= jobs.PACKED_PIXEL and filter.bias is None
+        fits = (filter.size, outputs) == (7, 64) and inputs <= PACKED_PIXEL and filter.bias is None
         return fits and out.after.identity and self._takes(out.tensor)
 
     def _is_halo(self, x: Tensor, inputs: int, outputs: int, filter: Filter, *tensors: Tensor | None) -> bool:
@@ -109,7 +109,7 @@ class Hopper(HopperKernels):
         if halo and len(convs) == 1 and self._takes(x):
             self._halo_forward(self._activated(x, before), None, last, pool, replace(out, after=after))
             return True
-        from_image = len(convs) == 2 and first.size == 3 and x.shape[1] <= jobs.PACKED_PIXEL and before.identity
+        from_image = len(convs) == 2 and first.size == 3 and x.shape[1] <= PACKED_PIXEL and before.identity
         if halo and from_image and inputs == outputs == 64 and between.relu and pool.winners is None:
             self._halo_forward(x, convs[0], last, pool, replace(out, after=after))
             return True

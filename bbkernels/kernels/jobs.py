@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .primitives import packed_channels
 from .triton.arguments import FilterLayout
 
 JOBS_PER_LAUNCH = 32
-PACKED_PIXEL = 4
 
 
 class Jobs:
@@ -75,5 +75,4 @@ def backward_layout(weight: Tensor) -> FilterLayout:
 
 def image_layout(weight: Tensor) -> FilterLayout:
     """The forward layout, padded so that each filter row is an aligned run of a packed image."""
-    inner = max(PACKED_PIXEL, 1 << (weight.shape[1] - 1).bit_length())
-    return _layout(weight, (0, 1), False, weight.shape[3] + 1, inner)
+    return _layout(weight, (0, 1), False, weight.shape[3] + 1, packed_channels(weight.shape[1]))

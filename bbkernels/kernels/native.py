@@ -3,7 +3,10 @@
 import functools
 import importlib
 import os
+from pathlib import Path
 from types import ModuleType
+
+WHY_NOT_BUILT = Path(__file__).parents[1] / "why_not_built.txt"  # setup.py writes it
 
 
 def extension() -> ModuleType:
@@ -22,5 +25,7 @@ def why_unavailable() -> str | None:
     try:
         problem = extension().driver_problem()
     except ModuleNotFoundError:
-        return "not built: nvcc was missing, or BBKERNELS_NATIVE=0 was set, at install time"
-    return f"built, but its CUDA runtime cannot start: {problem}" if problem else None
+        return f"not built: {WHY_NOT_BUILT.read_text() if WHY_NOT_BUILT.exists() else 'pip has not installed it'}"
+    except ImportError as error:
+        return f"built, but it cannot be imported: {error}"
+    return f"built, but it cannot start: {problem}" if problem else None

@@ -66,6 +66,8 @@ class Stage:
 
 
 class Plan:
+    failure: str | None = None
+
     def __init__(self, recording: Recording, chip: Chip, device: torch.device, separate_outputs: bool = False) -> None:
         self._separate_outputs = separate_outputs
         self.device, self.names = device, tuple(recording.outputs)

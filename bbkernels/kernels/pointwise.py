@@ -106,10 +106,8 @@ class Pointwise(Recorder):
         )
 
     def update_running(self, running: RunningStatistics, affine: Tensor, count: int) -> None:
-        momentum = -1.0 if running.momentum is None else float(running.momentum)
-        self._updates.add(
-            affine, affine.shape[1], running.mean, running.variance, running.counter, momentum, count / (count - 1)
-        )
+        tensors = running.mean, running.variance, running.counter, running.momentum
+        self._updates.add(affine, affine.shape[1], *tensors, count / (count - 1))
 
     def finish_norm(
         self, sums: Tensor, affine: Tensor | None, eps: float, count: int | None, out: NormGradients

@@ -15,6 +15,7 @@ from .recording import contiguous_strides
 
 NO_WINNER = 255
 MOST_IMAGE_CHANNELS = 8
+PACKED_PIXEL = 4  # the fewest channels of a packed image
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Filter:
     weight: Tensor
     bias: Tensor | None = None
     stride: int = 1
+    packed: Tensor | None = None  # where to leave the packed image, if the caller wants to keep it
 
     @property
     def size(self) -> int:
@@ -50,6 +52,22 @@ class Filter:
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape[0], self.weight.shape[0], *((size - 1) // self.stride + 1 for size in shape[2:])
+
+
+def packed_channels(channels: int) -> int:
+    return max(PACKED_PIXEL, 1 << (channels - 1).bit_length())
+
+
+def packed_shape(shape: tuple[int, ...], size: int, stride: int) -> tuple[int, ...]:
+    """A packed image has a border of zeros, and room for one more column of the filter."""
+    last_row, last_column = ((extent - 1) // stride * stride for extent in shape[2:])
+    return shape[0], packed_channels(shape[1]), last_row + size, (last_column + size + 2) // 2 * 2
+
+
+def inside_border(packed: Tensor, shape: tuple[int, ...], size: int) -> Tensor:
+    """The image of `shape` that was packed for a filter of `size`."""
+    border = size // 2
+    return packed[:, : shape[1], border : border + shape[2], border : border + shape[3]]
 
 
 def reads_image(weight: tuple[int, ...], stride: int) -> bool:
@@ -130,7 +148,7 @@ class RunningStatistics:
     mean: Tensor
     variance: Tensor
     counter: Tensor
-    momentum: float | None
+    momentum: Tensor  # one value, since it may change on every step; a negative one asks for the cumulative average
 
 
 @dataclass(frozen=True)
@@ -184,6 +202,10 @@ class Primitives(ABC):
 
     def table(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.allocate(shape, contiguous_strides(shape), dtype or self.exact)
+
+    @abstractmethod
+    def cast_filter(self, weight: Tensor, out: Tensor) -> None:
+        """Copy a weight into `out`, which is channels-last and in the products' type."""
 
     @abstractmethod
     def conv(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> Partials | None:
@@ -253,15 +275,23 @@ class Primitives(ABC):
     ) -> Partials | None:
         """Convolutions, each with the activation after it, and then perhaps a max pool, where
         nothing needs the images between them. An implementation may never write those."""
-        (filter, after), rest = convs[0], convs[1:]
-        if not rest and not pool:
+        if len(convs) > 1:
+            # One at a time up to the last two, which an implementation may take together; and then up to the last.
+            rest = 2 if len(convs) > 2 else 1
+            for filter, after in convs[:-rest]:
+                x, before = self._between(x, before, filter, after), IDENTITY
+            return self.conv_stack(x, before, convs[-rest:], pool, out)
+        filter, after = convs[0]
+        if not pool:
             return self.conv(x, before, filter, replace(out, after=after))
+        x = self._between(x, before, filter, after)
+        # The ReLU again, so that the winners record its mask.
+        return self.max_pool(x, Activation(relu=after.relu), pool.size, out, pool.winners)
+
+    def _between(self, x: Tensor, before: Activation, filter: Filter, after: Activation) -> Tensor:
         between = self.image(filter.output_shape(x.shape))
         self.conv(x, before, filter, Sink(between, after))
-        if pool and not rest:
-            # The ReLU again, so that the winners record its mask.
-            return self.max_pool(between, Activation(relu=after.relu), pool.size, out, pool.winners)
-        return self.conv_stack(between, IDENTITY, rest, pool, out)
+        return between
 
     def corrected_conv_backward(
         self,

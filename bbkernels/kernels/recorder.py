@@ -28,6 +28,7 @@ class Recorder(Primitives):
     shrinks: Counter[tuple[str, Problem]]  # how often each kernel's tiles have proved too large for the chip
     math: str = field(init=False)  # of the convolution being recorded
     _filters: dict[str, jobs.Jobs] = field(default_factory=lambda: defaultdict(jobs.Jobs))
+    _casts: dict[tuple[int, FilterLayout, str], Tensor] = field(default_factory=dict)  # by weight, layout and math
     _folds: jobs.Jobs = field(default_factory=jobs.Jobs)
     _updates: jobs.Jobs = field(default_factory=jobs.Jobs)
     _weight_sums: arguments.WeightSums | None = None  # waiting to share a launch with a norm's
@@ -109,9 +110,17 @@ class Recorder(Primitives):
                 MATH=math,
             )
 
+    def cast_filter(self, weight: Tensor, out: Tensor) -> None:
+        """A convolution that wants the weight in this layout then reads the copy, so it is packed only once."""
+        order, math = jobs.forward_layout(weight), MATH[self.dtype]
+        self._filters[math].add(weight, out, *order)
+        self._casts[id(weight), order, math] = out
+
     def _packed(self, weight: Tensor, order: FilterLayout, filters: jobs.Jobs | None = None) -> Tensor:
         if weight.dtype == self.dtype and self.math != "tf32" and jobs.is_packed(order):
             return weight
+        if (cast := self._casts.get((id(weight), order, self.math))) is not None:
+            return cast
         out = self.table(jobs.size_of(order), dtype=self.dtype)
         (filters or self._filters[self.math]).add(weight, out, *order)
         return out

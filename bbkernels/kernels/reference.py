@@ -22,6 +22,7 @@ from .primitives import (
     Primitives,
     RunningStatistics,
     Sink,
+    inside_border,
     pixels,
     window_of,
 )
@@ -82,8 +83,13 @@ class Reference(Primitives):
         centred = x if affine is None else x - per_channel(affine[2])
         return torch.stack([gradient.sum(PIXEL_AXES), (gradient * centred).sum(PIXEL_AXES)], 1)[None]
 
+    def cast_filter(self, weight: Tensor, out: Tensor) -> None:
+        out.copy_(weight)
+
     def conv(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> Partials | None:
         x, weight = self._operand(x, before), self._operand(filter.weight)
+        if filter.packed is not None:
+            inside_border(filter.packed.zero_(), x.shape, filter.size).copy_(x)
         bias = None if filter.bias is None else filter.bias.to(self.exact)
         return self._emit(F.conv2d(x, weight, bias, filter.stride, filter.size // 2), out)
 
@@ -156,7 +162,7 @@ class Reference(Primitives):
 
     def update_running(self, running: RunningStatistics, affine: Tensor, count: int) -> None:
         running.counter.add_(1)
-        share = 1 / running.counter.to(self.exact) if running.momentum is None else running.momentum
+        share = torch.where(running.momentum < 0, 1 / running.counter.to(self.exact), running.momentum)
         for old, new in ((running.mean, affine[2]), (running.variance, affine[3] * count / (count - 1))):
             # Through .data, since stock's update does not count as a write for autograd either.
             old.data.copy_((1 - share) * old.to(self.exact) + share * new)
@@ -196,4 +202,4 @@ class ShapesOnly(Reference):
     def _nothing(self, *_: Any) -> Any:
         return None
 
-    conv = max_pool = average = measure = fold_running = fold_batch = _nothing  # type: ignore[assignment]
+    cast_filter = conv = max_pool = average = measure = fold_running = fold_batch = _nothing  # type: ignore[assignment]

@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nn import DenseBlock, FusedSequential, Transition, dispatch
-from ..nn.reader import Reader
+from ..nn.head import HEAD
+from ..nn.memo import Stage
+from ..nn.reader import Children, Reader
 from ..nn.runs import named, why_not_plain
 from .weights import Checkpoint, Weights
-
-#: torchvision applies these as functions. As modules outside the tree they join the last run.
-HEAD = [("relu", nn.ReLU(inplace=True)), ("avgpool", nn.AdaptiveAvgPool2d(1))]
 
 
 class DenseNet(nn.Module):
@@ -80,13 +79,17 @@ class DenseNet(nn.Module):
         out: Tensor = self.classifier(torch.flatten(self._pooled(x), 1))
         return out
 
+    def _with_head(self) -> Children:
+        return named("features", list(self.features._modules.items())) + HEAD
+
     def _pooled(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
             if type(self.features) is FusedSequential and not (
                 dispatch.bypassed(x) or why_not_plain("features", self.features, Reader())
             ):
-                children = named("features", list(self.features._modules.items())) + HEAD
-                return dispatch.run_sequence(self, children, x)
+                # The memo is kept in `features`, so that it goes if they are replaced.
+                stage = Stage(self.features, "with the head", self._with_head, dispatch.find_any)
+                return dispatch.formatted(*dispatch.run_stage(self, stage, self._with_head(), x))
         return F.adaptive_avg_pool2d(F.relu(self.features(x), inplace=True), (1, 1))
 
 
@@ -102,6 +105,7 @@ class NamedDenseNet(DenseNet):
         self, weights: Weights = None, progress: bool = True, *, pretrained: bool = False, **kwargs: Any
     ) -> None:
         checkpoint = Checkpoint.find(type(self), weights, pretrained, progress)
+        checkpoint = checkpoint and checkpoint.with_plain_head()
         super().__init__(*self._shape, **(checkpoint.sizes("classifier") if checkpoint else {}) | kwargs)
         if checkpoint:
             checkpoint.load_into(self)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn import FusedSequential, dispatch
+from ..nn.obstacles import why_intercepted
 from ..nn.reader import Reader
 from ..nn.runs import square, why_not_plain
 from .weights import Checkpoint, Weights
@@ -93,7 +94,9 @@ class VGG(nn.Module):
 def changes_nothing(pool: nn.Module, x: Tensor) -> bool:
     """At 224x224 the adaptive pool is a slow copy."""
     plain = type(pool) is nn.AdaptiveAvgPool2d and not why_not_plain("avgpool", pool, Reader())
-    return plain and x.shape[-1] == x.shape[-2] == square(pool.output_size)
+    return (
+        plain and not why_intercepted(x) and x.shape[-1] == x.shape[-2] == square(Reader().setting(pool, "output_size"))
+    )
 
 
 class NamedVGG(VGG):

@@ -2,6 +2,7 @@
 
 import enum
 import os
+import pickle
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +17,11 @@ Weights = enum.Enum | str | os.PathLike[str] | bool | None
 
 ENUM_NAME = re.compile(r"(\w+_Weights\.)?(DEFAULT|IMAGENET1K_\w+)")
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin", ".safetensors")
+HUB_PREFIX = "hf://"
+FILE_SUFFIX = re.compile(
+    r"\.(pt2?|pth|pyt|tar|t?gz|xz|bz2|zip|ckpt|chkpt|bin|safetensors|pkl|pickle|model|weights|dat|h5|npz|onnx|t7)\b",
+    re.I,
+)
 RENAMES = (
     (r"(^|\.)_orig_mod\.", r"\1"),
     (r"^((module|model)\.)+", ""),
@@ -41,15 +46,45 @@ def torchvision_enum(name: str) -> Any:
 
 
 def read(path: Path) -> Any:
-    if path.suffix == ".safetensors":
-        return safetensors.torch.load_file(path)
-    return torch.load(path, map_location="cpu", weights_only=True)
+    with path.open("rb") as file:  # so that an OSError names the file
+        if not file.read(1):
+            raise ValueError(f"{path} is empty")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return safetensors.torch.load_file(path)
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file makes the unpickler raise nearly anything
+        if unsafe := re.search(r"GLOBAL (\S+)", str(error)):
+            raise pickle.UnpicklingError(
+                f"{path} holds a pickled {unsafe[1]}, and loading that could run any code. If you trust the file, "
+                "load it with torch.load(weights_only=False) and save its state_dict alone"
+            ) from error
+        cause = (
+            type(error).__name__ if isinstance(error, pickle.UnpicklingError) else f"{type(error).__name__}: {error}"
+        )
+        raise ValueError(f"{path} is truncated, damaged or not a checkpoint ({cause})") from error
+
+
+def hub_id(weights: str) -> str | None:
+    """None for what looks like a file, whose name is not to leave the machine."""
+    if weights.startswith(HUB_PREFIX):
+        return weights.removeprefix(HUB_PREFIX)
+    folder = weights.partition("/")[0]
+    local = FILE_SUFFIX.search(weights) or (folder != "timm" and os.path.isdir(folder))
+    return weights if HUB_ID.fullmatch(weights) and not local else None
 
 
 def download(repository: str) -> Path:
     import huggingface_hub  # noqa: PLC0415 - slow to import
 
     return Path(huggingface_hub.hf_hub_download(repository, "model.safetensors"))
+
+
+def common_prefix(keys: list[str]) -> str:
+    """The wrappers around the model, such as "module.backbone."."""
+    first = next((key for key in keys if ".features." in key), "")
+    candidates = [first[: found.start()] for found in re.finditer(r"(?<=\.)features\.", first)]
+    return max((prefix for prefix in candidates if all(key.startswith(prefix) for key in keys)), key=len, default="")
 
 
 def torchvision_keys(contents: Any, source: str) -> dict[str, Tensor]:
@@ -59,9 +94,9 @@ def torchvision_keys(contents: Any, source: str) -> dict[str, Tensor]:
         contents = contents[nests[0]]
     if not isinstance(contents, Mapping):
         raise ValueError(f"{source} holds a {type(contents).__name__}; expected a state_dict")
-    renamed = {}
+    renamed, prefix = {}, common_prefix(list(map(str, contents)))
     for original, value in contents.items():
-        key = str(original)
+        key = str(original).removeprefix(prefix)
         for pattern, replacement in RENAMES:
             key = re.sub(pattern, replacement, key)
         if key in renamed:
@@ -91,16 +126,24 @@ class Checkpoint:
             name = next(base.__name__ for base in kind.__mro__ if base.__module__.startswith("bbkernels."))
             chosen = torchvision_enum(f"{name}_Weights").verify(weights)
             contents = chosen.get_state_dict(progress=progress, check_hash=True, weights_only=True)
-        elif (path := Path(weights).expanduser()).exists():
+        elif weights != "" and (path := Path(weights).expanduser()).exists():
             contents = read(path / "model.safetensors" if path.is_dir() else path)
-        elif isinstance(weights, str) and HUB_ID.fullmatch(weights) and path.suffix not in FILE_SUFFIXES:
-            contents = read(download(weights))
+        elif isinstance(weights, str) and (repository := hub_id(weights)):
+            contents = read(download(repository))
         else:
             raise FileNotFoundError(
                 f"weights={weights!r} is not a file, a Hugging Face id such as 'timm/densenet121.tv_in1k', "
-                "or a torchvision name such as 'DEFAULT'"
+                f"or a torchvision name such as 'DEFAULT'. An id that looks like a file needs {HUB_PREFIX} before it"
             )
         return Checkpoint(str(weights), torchvision_keys(contents, str(weights)))
+
+    def with_plain_head(self) -> "Checkpoint":
+        """For a DenseNet whose classifier was one linear layer in a sequence, as with a sigmoid after it."""
+        heads = {found[0] for key in self.tensors if (found := re.match(r"classifier\.(\d+\.)?", key))}
+        if len(heads) != 1:
+            return self
+        (head,) = heads
+        return Checkpoint(self.source, {key.replace(head, "classifier."): value for key, value in self.tensors.items()})
 
     def sizes(self, head: str) -> dict[str, Any]:
         """The constructor's arguments that the checkpoint decides, unless the caller gives them."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..ops.cache import ProgramCache
 from ..ops.program import Signer
 from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step
 from .known import AVERAGE_POOL, CONV, MAX_POOL, NORM, RELU
@@ -14,10 +15,14 @@ from .runs import Part, Run, geometry
 class Chain:
     """`steps` name their tensors by slot, and `tensors` fetches those afresh for every call."""
 
+    programs = ProgramCache()  # until the memo gives it its own
+
     def __init__(self, runs: list[Run], reader: Reader) -> None:
         self.runs = runs
         self._owners: list[Any] = []
         self._keys: list[str] = []
+        self._momentum_owners: list[Any] = []
+        self._bare_counters: list[tuple[Any, str]] = []
         self._norms = 0
         self._norm: Norm | None = None  # with `_relu`, what the next step applies first
         self._relu = False
@@ -43,6 +48,16 @@ class Chain:
 
     def tensors(self) -> list[Tensor]:
         return list(map(dict.get, self._owners, self._keys))  # type: ignore[arg-type]
+
+    def momenta(self) -> list[Any]:
+        """Of the norms that update their statistics. They are no part of the steps, since schedules change them."""
+        return [owner["momentum"] for owner in self._momentum_owners]
+
+    def count_batch(self) -> None:
+        """A norm whose mean and variance were set to None may still count batches."""
+        for owner, key in self._bare_counters:
+            if owner[key] is not None:
+                owner[key].add_(1)
 
     def _slot(self, module: nn.Module, name: str, reader: Reader) -> Any:
         if reader.tensor(module, name) is None:
@@ -81,9 +96,17 @@ class Chain:
         return steps
 
     def _read_norm(self, module: nn.Module, reader: Reader) -> Norm:
-        training, has_statistics = reader.get(module, "training"), reader.tensor(module, "running_mean") is not None
-        tracks = training and has_statistics and reader.get(module, "track_running_stats")
+        training, has_statistics = (
+            bool(reader.get(module, "training")),
+            reader.tensor(module, "running_mean") is not None,
+        )
+        counts = training and bool(reader.get(module, "track_running_stats"))
+        tracks = counts and has_statistics
         uses_statistics = tracks or (has_statistics and not training)
+        if tracks:
+            self._momentum_owners.append(reader.source(module, "momentum")[0])
+        elif counts and reader.tensor(module, "num_batches_tracked") is not None:
+            self._bare_counters.append(reader.source(module, "num_batches_tracked"))
         self._norms += 1
         return Norm(
             self._norms - 1,
@@ -92,7 +115,6 @@ class Chain:
             self._slot(module, "running_mean", reader) if uses_statistics else None,
             self._slot(module, "running_var", reader) if uses_statistics else None,
             self._slot(module, "num_batches_tracked", reader) if tracks else None,
-            reader.get(module, "eps"),
-            reader.get(module, "momentum") if tracks else None,
+            reader.setting(module, "eps"),
             training or not has_statistics,
         )

@@ -108,7 +108,9 @@ class SequentialDenseBlock(nn.Sequential):
         return input
 
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102
+        if not torch.jit.is_scripting():
+            if dispatch.sequential_is_replaced(self, input):
+                return nn.Sequential.forward(self, input)
             if not dispatch.bypassed(input):
                 return dispatch.run_block(self, input, concatenates=True)
         return self.stock_forward(input)

@@ -2,70 +2,51 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from .. import private
 from ..kernels.backend import Backend, Precision
-from ..kernels.gpu import chip_of, why_no_kernels
+from ..kernels.gpu import chip_of, is_gpu, why_no_kernels
+from ..mode import current_mode, refuse
 from ..ops import library
-from ..ops.program import Program, program_for
+from ..ops.program import Program
 from ..ops.shapes import Described
-from ..ops.steps import Conv, units
 from .chain import Chain
-from .known import BLOCK
-from .memo import remembered
-from .mode import FusionError, current_mode
-from .reader import Children
+from .known import BLOCK, known
+from .memo import Reading, Stage
+from .obstacles import being_traced, why_not_input, why_not_tensors
+from .reader import Children, Reader
 from .runs import Part, Run, block_run, find_runs
+from .stock import has_stock_forward
 
-MOST_PIXELS = 2**30
 Format = torch.memory_format | None
 
-#: Told of the container, its runs, and then the program that served them or the reason none did.
-Observer = Callable[[nn.Module, Sequence[Run], Program | str | None], None]
+
+class Observer(Protocol):
+    """How `explain` follows a call. It holds one dispatch mode open, which is no reason to fall back."""
+
+    def falls_back(self, container: nn.Module, runs: Sequence[Run], reason: str | None) -> None: ...
+
+    def serves(
+        self,
+        container: nn.Module,
+        runs: Sequence[Run],
+        program: Program,
+        reason: str | None,
+        call: Callable[[], Tensor],
+    ) -> Tensor:
+        """Makes the call. With a `reason`, the program runs on the reference primitives."""
+
+
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
-def being_traced(x: Any) -> bool:
-    """Exporters and tracers get the stock children, and so plain operators."""
-    # Not is_exporting(), which Dynamo 2.11 takes to be true under torch.compile as well.
-    return torch.compiler._is_exporting_flag or torch.jit.is_tracing() or isinstance(x, torch.fx.Proxy)
-
-
-def being_transformed() -> bool:
-    """By torch.func or forward-mode AD."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-
-
-def why_not_input(x: Any) -> str | None:
-    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x.dim() != 4:
-        return "the input is not a dense tensor of 4 dimensions"
-    if not x.is_floating_point():
-        return f"the input is in {x.dtype}"
-    if x.shape[0] * x.shape[2] * x.shape[3] > MOST_PIXELS:
-        return "the batch has more than 2^30 pixels"
-    if torch.compiler.is_compiling():
-        return None
-    if being_transformed():
-        return "torch.func and forward-mode AD need PyTorch's own operators"
-    if torch._C._len_torch_dispatch_stack() or type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return "a dispatch mode or a tensor subclass needs to see PyTorch's own operators"
-    return "the input is on the meta device" if x.is_meta else None
-
-
-def why_not_tensors(chain: Chain, tensors: list[Tensor]) -> str | None:
-    for tensor in tensors:
-        if type(tensor) not in (Tensor, nn.Parameter):
-            return f"a weight is a {type(tensor).__name__}"
-        if tensor.layout != torch.strided or (tensor.dim() == 1 and not tensor.is_contiguous()):
-            return "a weight is not dense"
-    for unit in units(*chain.steps):
-        if isinstance(unit, Conv) and tuple(tensors[unit.weight].shape[2:]) != (unit.size, unit.size):
-            return "a convolution's weight does not have its kernel_size"
-    return None
+def current_observer() -> Observer | None:
+    return None if torch.compiler.is_dynamo_compiling() else observer.get()
 
 
 def call_stock(run: Run, x: Any, stock: Callable[[Any], Any] | None) -> Any:
@@ -77,63 +58,83 @@ def call_stock(run: Run, x: Any, stock: Callable[[Any], Any] | None) -> Any:
     return x
 
 
+def on_gpu(x: Any) -> bool:
+    return isinstance(x, Tensor) and is_gpu(x.device)
+
+
 class Call:
     """One call of a container. `stock` stands in for its children if it is a dense block."""
 
     def __init__(self, container: nn.Module, stock: Callable[[Any], Any] | None = None) -> None:
-        self.container, self.stock = container, stock
+        self.container, self.stock, self.observer = container, stock, current_observer()
 
-    def _report(self, runs: Sequence[Run], outcome: Program | str | None) -> None:
-        if not torch.compiler.is_compiling() and (notify := observer.get()):
-            notify(self.container, runs, outcome)
-
-    def _refuse(self, runs: Sequence[Run], reason: str | None) -> None:
-        if reason and current_mode() == "strict":
+    def _refuse(self, runs: Sequence[Run], reason: str | None, x: Any) -> None:
+        if reason:
             name = runs[0].parts[0].name or type(self.container).__name__
-            raise FusionError(f"Cannot fuse {name} ({runs[0].description}): {reason}. Use fusion('auto') to fall back")
-        self._report(runs, reason)
+            refuse(f"{name} ({runs[0].description})", reason, on_gpu(x) and self.observer is None)
 
     def fall_back(self, runs: Sequence[Run], reason: str | None, x: Any) -> Any:
-        self._refuse(runs, reason)
+        self._refuse(runs, reason, x)
+        if self.observer is not None:
+            self.observer.falls_back(self.container, runs, reason)
         for run in runs:
             x = call_stock(run, x, self.stock)
         return x
 
-    def segments(self, segments: Sequence[Chain | Run], x: Any, owed: Format = None) -> tuple[Any, Format]:
+    def stage(self, stage: Stage, reading: Reading, x: Any, owed: Format = None) -> tuple[Any, Format]:
         """The output, and the memory format that it is still owed. So may the input be."""
-        for segment in segments:
+        index, last_done = 0, None
+        while index < len(reading.segments):
+            segment = reading.segments[index]
+            tensors = segment.tensors() if isinstance(segment, Chain) else []
+            changed_meanwhile = index >= reading.first_late and not reading.holds_at(index, stage.children)
+            if changed_meanwhile or type(None) in map(type, tensors):  # setting a bias to None changes the steps
+                reading, index = stage.reread(last_done), 0
+                continue
             if isinstance(segment, Run):
                 x, owed = self.fall_back([segment], segment.reason, formatted(x, owed)), None
-            elif (reason := why_not_input(x)) or x.shape[0] == 0:
+            elif (reason := why_not_input(x, int(self.observer is not None))) or x.shape[0] == 0:
                 x, owed = self.fall_back(segment.runs, reason, formatted(x, owed)), None
-            elif type(x) is not Tensor and not torch.compiler.is_compiling() and has_torch_function_unary(x):
-                # The subclass wraps our result as it would an operator's.
-                x = handle_torch_function(self._unwrapped, (x,), x, segment)
+            elif type(x) is not Tensor and not torch.compiler.is_dynamo_compiling():
+                x, owed = self._through_subclass(formatted(x, owed), segment), None
             else:
-                x, owed = self._chain(segment, x, owed)
+                x, owed = self._chain(segment, tensors, x, owed)
+            index, last_done = index + 1, segment
         return x, owed
 
-    def _unwrapped(self, x: Tensor, chain: Chain) -> Any:
-        return formatted(*self._chain(chain, x, None))
+    def _through_subclass(self, x: Tensor, chain: Chain) -> Any:
+        """The subclass wraps our result as it would an operator's."""
+        if has_torch_function_unary(x):
+            return handle_torch_function(self._through_subclass, (x,), x, chain)
+        return formatted(*self._chain(chain, chain.tensors(), x, None))
 
-    def _chain(self, chain: Chain, x: Tensor, owed: Format) -> tuple[Tensor, Format]:
-        tensors, precision, compiling = chain.tensors(), Precision.of(x), torch.compiler.is_compiling()
+    def _chain(self, chain: Chain, tensors: list[Tensor], x: Tensor, owed: Format) -> tuple[Tensor, Format]:
+        precision, compiling = Precision.of(x), torch.compiler.is_dynamo_compiling()
         signature = None if compiling else chain.signer.remembered(tensors)
         reason = None if signature else why_not_tensors(chain, tensors)
         no_kernels = why_no_kernels(x.device, precision.dtype)
         if reason or (no_kernels and (compiling or not chain.recomputes)):
             return self.fall_back(chain.runs, reason or no_kernels, formatted(x, owed)), None
         if compiling:
-            return library.run_chain(chain.steps, x, tensors, precision), None
-        if no_kernels:
-            self._refuse(chain.runs, f"{no_kernels}, so the shared buffer runs on PyTorch's operators")
+            out = library.run_chain(chain.steps, x, tensors, chain.momenta(), precision)
+            chain.count_batch()
+            return out, None
+
+        on_reference = no_kernels and f"{no_kernels}, so the shared buffer runs on PyTorch's operators"
+        self._refuse(chain.runs, on_reference, x)
         backend = Backend(x.device, precision, None if no_kernels else chip_of(x.device))
-        program = program_for(
-            signature or chain.signer.sign(tensors), Described.of(x), backend, torch.is_grad_enabled()
-        )
-        out = program(x, tensors)
-        if not no_kernels:
-            self._report(chain.runs, program)
+        signature = signature or chain.signer.sign(tensors)
+        program = chain.programs.find(signature, Described.of(x), backend, torch.is_grad_enabled())
+        if reason := program.why_unprepared():
+            return self.fall_back(chain.runs, reason, formatted(x, owed)), None
+        momenta = chain.momenta()
+        if self.observer is None:
+            out = program(x, tensors, momenta)
+        else:
+            out = self.observer.serves(
+                self.container, chain.runs, program, on_reference, lambda: program(x, tensors, momenta)
+            )
+        chain.count_batch()
         return out, owed or program.output_format
 
 
@@ -142,25 +143,55 @@ def formatted(x: Any, owed: Format) -> Any:
 
 
 def bypassed(x: Any) -> bool:
-    return current_mode() == "off" or being_traced(x)
+    """Whether a container is to call its children as stock does, without looking for runs."""
+    if current_mode() == "off":
+        return True
+    if private.WHY_UNSUPPORTED:
+        refuse("anything", private.WHY_UNSUPPORTED, on_gpu(x))
+        return True
+    return being_traced(x)
+
+
+def find_any(children: Children, reader: Reader) -> list[Run]:
+    return find_runs(children, False, reader)
+
+
+def find_whole(children: Children, reader: Reader) -> list[Run]:
+    return find_runs(children, True, reader)
 
 
 def run_stage(
-    container: nn.Module, name: str, children: Children, x: Any, owed: Format, whole: bool = False
+    container: nn.Module, stage: Stage, children: Children, x: Any, owed: Format = None
 ) -> tuple[Any, Format]:
-    """One of the sequences that a container runs in turn."""
-    segments = remembered(container, name, children, lambda reader: find_runs(children, whole, reader))
-    return Call(container).segments(segments, x, owed)
+    """`children` is what `stage.children` would give."""
+    return Call(container).stage(stage, stage.reading(children), x, owed)
 
 
-def run_sequence(container: nn.Module, children: Children, x: Any, whole: bool = False) -> Any:
-    return formatted(*run_stage(container, "", children, x, None, whole))
+def sequential_is_replaced(container: nn.Module, x: Any) -> bool:
+    """Our sequences stand for nn.Sequential, so they obey a patch of its `forward`."""
+    if has_stock_forward(nn.Sequential):
+        return False
+    if current_mode() != "off":
+        warn = on_gpu(x) and current_observer() is None
+        refuse(type(container).__name__, "Sequential.forward has been replaced", warn)
+    return True
+
+
+def run_sequence(container: Any, x: Any) -> Any:
+    def children() -> Children:
+        return list(container._modules.items())
+
+    stage = Stage(container, "", children, find_whole if known(type(container)).kind == "unit" else find_any)
+    return formatted(*run_stage(container, stage, children(), x))
 
 
 def run_block(block: Any, x: Any, concatenates: bool) -> Any:
-    children = list(block._modules.items())
-    # The part leaves the block out, or the memo would keep its own container alive.
-    segments = remembered(
-        block, "", children, lambda reader: [block_run(Part(BLOCK, "", None), children, concatenates, reader)]
-    )
-    return formatted(*Call(block, block.stock_forward).segments(segments, x))
+    def children() -> Children:
+        return list(block._modules.items())
+
+    def find(layers: Children, reader: Reader) -> list[Run]:
+        # The part leaves the block out, or the memo would keep its own container alive.
+        return [block_run(Part(BLOCK, "", None), layers, concatenates, reader)]
+
+    stage = Stage(block, "", children, find)
+    return formatted(*Call(block, block.stock_forward).stage(stage, stage.reading(children()), x))

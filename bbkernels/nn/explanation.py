@@ -1,26 +1,21 @@
-"""Shows what serves each run of a model."""
+"""Shows what serves each run of a model, and every convolution that no fused run covers."""
 
+import textwrap
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
-from ..ops.program import Program
+from .. import private
+from ..mode import current_mode, fusion
 from . import dispatch
-from .known import BLOCK, known
-from .mode import current_mode, fusion
-from .runs import Run
+from .restoring import state_restored
+from .survey import Row, Survey
 
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    run: str
-    kernels: tuple[str, ...]  # of the forward pass; empty if the run is not fused
-    reason: str | None
+WIDTH = 120
 
 
 @dataclass(frozen=True)
@@ -29,67 +24,67 @@ class Explanation:
 
     @property
     def fused(self) -> bool:
-        """Whether kernels serve every run."""
-        return bool(self.rows) and all(row.reason is None for row in self.rows)
+        """Whether every convolution ran in a fused run."""
+        return any(row.kernels for row in self.rows) and not any(row.reason and row.convolutions for row in self.rows)
+
+    @property
+    def share(self) -> float:
+        """The fraction of the convolutions' FLOPs that lies in fused runs."""
+        return self._of_all(sum(row.flops for row in self.rows if row.kernels), otherwise=float(self.fused))
+
+    @property
+    def cudnn_share(self) -> float:
+        """The fraction of the convolutions' FLOPs that fused runs give to cuDNN. It is part of `share`."""
+        return self._of_all(sum(row.cudnn_flops for row in self.rows), otherwise=0.0)
+
+    def _of_all(self, flops: int, otherwise: float) -> float:
+        total = sum(row.flops for row in self.rows)
+        return flops / total if total else otherwise
+
+    def _summary(self) -> str:
+        if not any(row.kernels for row in self.rows):
+            return "Nothing is fused."
+        # Never rounded up to all, while a convolution is left.
+        share = self.share if self.fused else min(self.share, 0.999)
+        return f"{share:.1%} of the convolutions' FLOPs are fused. cuDNN computes {self.cudnn_share:.1%}, within that."
 
     def __repr__(self) -> str:
-        if not self.rows:
-            return "Nothing is fused: the model called no bbkernels module. Try bbkernels.accelerate(model)."
-        table = [("modules", "run", "served by")]
+        first = max(len(name) for name in ["modules", *(row.name for row in self.rows)])
+        second = max(len(run) for run in ["run", *(row.run for row in self.rows)])
+        lines = [f"{'modules':{first}}  {'run':{second}}  served by"]
         for row in self.rows:
             kernels = ", ".join(f"{name} x{n}" if n > 1 else name for name, n in Counter(row.kernels).items())
-            table.append((row.name, row.run, f"PyTorch: {row.reason}" if row.reason else kernels))
-        first, second = (max(len(line[column]) for line in table) for column in (0, 1))
-        return "\n".join(f"{name:{first}}  {run:{second}}  {served}" for name, run, served in table)
+            lines.append(f"{row.name:{first}}  {row.run:{second}}  {kernels or f'PyTorch: {row.reason}'}")
+            notes = [f"convolutions: {', '.join(row.convolutions)}"] * (row.convolutions not in ((), (row.name,)))
+            for note in [*notes, f"to fuse it: {row.advice}"] if row.reason else []:
+                lines.append(textwrap.fill(note, WIDTH, initial_indent="    ", subsequent_indent="      "))
+        return "\n".join([*lines, self._summary()]) if self.rows else self._summary()
 
 
-def _kernels(program: Program, count: int) -> list[tuple[str, ...]]:
-    names: list[list[str]] = [[] for _ in range(count)]
-    for op in program.ops:
-        for work in program.backend.record(op.forward_schedule, op.input_layouts).work:
-            if work.label >= 0:
-                names[work.label].append(work.name)
-    return [tuple(found or ["its neighbours' kernels"]) for found in names]
+def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
+    """Call `model(*inputs, **keywords)`, and list its fused runs and every convolution outside them.
 
-
-def _name(prefix: str, run: Run) -> str:
-    first, last = (".".join(filter(None, (prefix, part.name))) for part in (run.parts[0], run.parts[-1]))
-    parent = first.rpartition(".")[0]
-    return first if first == last else f"{first} .. {last.removeprefix(parent).lstrip('.')}"
-
-
-def explain(model: nn.Module, *inputs: Any) -> Explanation:
-    """Call `model(*inputs)` and list its runs, each with its kernels or the reason that it has none.
-
-    Buffers and random generators are put back as they were.
+    A compiled model is called uncompiled, and a parallel one without its wrapper. The model, the inputs and the
+    random generators are put back as they were.
     """
-    names = {module: name for name, module in model.named_modules()}
-    rows: list[Row] = []
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"explain takes an nn.Module, but got a {type(model).__name__}")
+    if reason := private.WHY_UNSUPPORTED or ("fusion is off" if current_mode() == "off" else None):
+        return Explanation((Row("(model)", type(model).__name__, (), reason),))
+    while hasattr(model, "_orig_mod") or isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        (model,) = model.children()
 
-    def observe(container: nn.Module, runs: Sequence[Run], outcome: Program | str | None) -> None:
-        served = _kernels(outcome, len(runs)) if isinstance(outcome, Program) else [()] * len(runs)
-        for run, kernels in zip(runs, served, strict=True):
-            first, reason = run.parts[0], outcome if isinstance(outcome, str) else None
-            if outcome is None and first.role != BLOCK and _hides_convolutions(first.module):
-                reason = "bbkernels cannot vouch for its forward"
-            if kernels or reason:
-                rows.append(Row(_name(names.get(container, ""), run) or "(model)", run.description, kernels, reason))
+    def survey_a_call() -> Survey:
+        survey = Survey(model)
+        token = dispatch.observer.set(survey)
+        try:
+            with survey:
+                model(*inputs, **keywords)
+        finally:
+            dispatch.observer.reset(token)
+        return survey
 
-    if current_mode() == "off":
-        return Explanation((Row("(model)", type(model).__name__, (), "fusion is off"),))
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers()]
-    gpus = {tensor.device for tensor in (*model.parameters(), *inputs) if torch.is_tensor(tensor) and tensor.is_cuda}
-    token = dispatch.observer.set(observe)
-    try:
-        with fusion("auto"), torch.random.fork_rng(list(gpus)):
-            model(*inputs)
-    finally:
-        dispatch.observer.reset(token)
-        for buffer, before in buffers:
-            buffer.data.copy_(before)
-    return Explanation(tuple(rows))
-
-
-def _hides_convolutions(module: nn.Module) -> bool:
-    """Whether a child that is called as it is leaves convolutions to PyTorch."""
-    return known(type(module)).kind == "unknown" and any(isinstance(child, nn.Conv2d) for child in module.children())
+    with state_restored(model, [*inputs, *keywords.values()]), fusion("auto"), torch.compiler.set_stance("force_eager"):
+        if any(map(is_lazy, [*model.parameters(), *model.buffers()])):
+            survey_a_call()  # lazy modules fall back on their first call only
+        return Explanation(tuple(survey_a_call().rows))

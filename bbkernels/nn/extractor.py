@@ -1,6 +1,7 @@
 """Several feature maps from one fused pass."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 
 from . import dispatch
 from .known import LEAF_ROLES, RELU, known
+from .memo import Stage
 from .reader import Children
 from .runs import named
+from .stock import has_stock_forward
 
 
 def containers_of(names: list[str]) -> set[str]:
@@ -30,6 +33,10 @@ def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple
         raise ValueError(
             f"FeatureExtractor cannot stop inside {prefix or 'the model'}, a {type(module).__name__}. "
             "Name whole children of an nn.Sequential, such as the model's `features`"
+        )
+    if "forward" in module.__dict__ or not has_stock_forward(type(module)):
+        raise ValueError(
+            f"FeatureExtractor cannot stop inside {prefix or 'the model'}, whose forward has been replaced"
         )
     children: Any = [(name, module._modules[name]) for name in entry.calls] or list(module._modules.items())
     for name, child in named(prefix, children):
@@ -65,6 +72,9 @@ class FeatureExtractor(nn.Module):
                 children = []
         return stages
 
+    def _children_of(self, stage: str) -> Children:
+        return dict(self._stages())[stage]
+
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         maps: dict[str, Tensor] = {}
         memory_format: torch.memory_format | None = None
@@ -76,6 +86,7 @@ class FeatureExtractor(nn.Module):
                     x = child(x)
             else:
                 # Between stages the image stays channels-last, and only what is returned is converted.
-                x, memory_format = dispatch.run_stage(self, name, children, x, memory_format)
+                stage = Stage(self, name, partial(self._children_of, name), dispatch.find_any)
+                x, memory_format = dispatch.run_stage(self, stage, children, x, memory_format)
             maps[name] = dispatch.formatted(x, memory_format)
         return {name: maps[name] for name in self.names}

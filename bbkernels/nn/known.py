@@ -1,8 +1,10 @@
 """The classes whose `forward` we vouch for, by qualified name, and the roles that they play."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
+
+from .head import HeadPool, HeadReLU
 
 CONV, NORM, RELU, MAX_POOL, AVERAGE_POOL, GLOBAL_POOL, BLOCK, DROPOUT, OTHER = "CNRMAGBD?"
 
@@ -14,6 +16,8 @@ LEAF_ROLES: dict[type[nn.Module], str] = {
     nn.MaxPool2d: MAX_POOL,
     nn.AvgPool2d: AVERAGE_POOL,
     nn.AdaptiveAvgPool2d: GLOBAL_POOL,
+    HeadReLU: RELU,
+    HeadPool: GLOBAL_POOL,
 }
 
 
@@ -27,6 +31,7 @@ class Known:
     - "layer": calls `calls`, or else all its children, and then drops out at `drop_rate`.
     - "classifier": begins by calling `calls` on its input.
     - "norm_act": a BatchNorm2d that then calls its children `drop` and `act`.
+    - "leaf": one of PyTorch's layers.
     """
 
     kind: str
@@ -34,40 +39,73 @@ class Known:
     calls: tuple[str, ...] = ()
     recompute: str | None = None  # the attribute that asks to trade time for memory
     concatenates: bool = False  # the layer, rather than its block, joins old and new features
+    # What a call of it runs. It is fused only while none of these has been replaced.
+    methods: tuple[str, ...] = ("forward",)
+    functions: tuple[str, ...] = ()
 
 
+F = "torch.nn.functional"
 BOTTLENECK = ("norm1", "relu1", "conv1", "norm2", "relu2", "conv2")
 SEQUENCE = Known("sequence", "FusedSequential")
 UNIT, TRANSITION = Known("unit"), Known("unit", "Transition")
 CLASSIFIER = Known("classifier", calls=("features",))
+DENSE_BLOCK = Known("block", functions=("torch.cat",))
+LAYER = Known("layer", functions=("torch.cat", f"{F}.dropout"))
+OUR_LAYER = replace(LAYER, recompute="memory_efficient", methods=("forward", "first_conv", "second_conv"))
+CHECKPOINTING_METHODS = ("forward", "any_requires_grad", "call_checkpoint_bottleneck")
+BATCH_NORM = Known("leaf", functions=(f"{F}.batch_norm", "torch.batch_norm"))
+RECTIFIER = Known("leaf", functions=(f"{F}.relu", "torch.relu", "torch.relu_"))
+ADAPTIVE_POOL = Known("leaf", functions=(f"{F}.adaptive_avg_pool2d",))
 
 KNOWN = {
+    "torch.nn.modules.conv.Conv2d": Known("leaf", methods=("forward", "_conv_forward"), functions=(f"{F}.conv2d",)),
+    "torch.nn.modules.batchnorm.BatchNorm2d": BATCH_NORM,
+    "torch.nn.modules.activation.ReLU": RECTIFIER,
+    "torch.nn.modules.pooling.MaxPool2d": Known("leaf", functions=(f"{F}.max_pool2d", "torch.max_pool2d")),
+    "torch.nn.modules.pooling.AvgPool2d": Known("leaf", functions=(f"{F}.avg_pool2d",)),
+    "torch.nn.modules.pooling.AdaptiveAvgPool2d": ADAPTIVE_POOL,
+    "torch.nn.modules.dropout.Dropout": Known("leaf", functions=(f"{F}.dropout",)),
+    "torch.nn.modules.dropout.Dropout2d": Known("leaf", functions=(f"{F}.dropout2d",)),
+    "torch.nn.modules.linear.Identity": Known("leaf"),
     "torch.nn.modules.container.Sequential": SEQUENCE,
+    "bbkernels.nn.head.HeadReLU": RECTIFIER,
+    "bbkernels.nn.head.HeadPool": ADAPTIVE_POOL,
     "bbkernels.nn.sequential.FusedSequential": Known("sequence"),
     "bbkernels.nn.sequential.BNReLUConv2d": UNIT,
     "bbkernels.nn.sequential.Transition": UNIT,
-    "bbkernels.nn.dense.DenseBlock": Known("block"),
+    "bbkernels.nn.dense.DenseBlock": DENSE_BLOCK,
     "bbkernels.nn.dense.SequentialDenseBlock": Known("block", concatenates=True),
-    "bbkernels.nn.dense.DenseLayer": Known("layer", calls=BOTTLENECK, recompute="memory_efficient"),
-    "bbkernels.nn.dense.PlainLayer": Known("layer", calls=BOTTLENECK[:3], recompute="memory_efficient"),
-    "torchvision.models.densenet._DenseBlock": Known("block", "DenseBlock"),
-    "torchvision.models.densenet._DenseLayer": Known("layer", calls=BOTTLENECK, recompute="memory_efficient"),
+    "bbkernels.nn.dense.DenseLayer": replace(OUR_LAYER, calls=BOTTLENECK),
+    "bbkernels.nn.dense.PlainLayer": replace(OUR_LAYER, calls=BOTTLENECK[:3]),
+    "torchvision.models.densenet._DenseBlock": replace(DENSE_BLOCK, becomes="DenseBlock"),
+    "torchvision.models.densenet._DenseLayer": replace(
+        LAYER, calls=BOTTLENECK, recompute="memory_efficient", methods=(*CHECKPOINTING_METHODS, "bn_function")
+    ),
     "torchvision.models.densenet._Transition": TRANSITION,
     "torchvision.models.densenet.DenseNet": CLASSIFIER,
     "torchvision.models.vgg.VGG": CLASSIFIER,
-    "timm.layers.norm_act.BatchNormAct2d": Known("norm_act"),
-    "timm.models.densenet.DenseBlock": Known("block", "DenseBlock"),
-    "timm.models.densenet.DenseLayer": Known(
-        "layer", calls=("norm1", "conv1", "norm2", "conv2"), recompute="grad_checkpointing"
+    "timm.layers.norm_act.BatchNormAct2d": replace(BATCH_NORM, kind="norm_act"),
+    "timm.models.densenet.DenseBlock": replace(DENSE_BLOCK, becomes="DenseBlock"),
+    "timm.models.densenet.DenseLayer": replace(
+        LAYER,
+        calls=("norm1", "conv1", "norm2", "conv2"),
+        recompute="grad_checkpointing",
+        methods=(*CHECKPOINTING_METHODS, "bottleneck_fn"),
     ),
     "timm.models.densenet.DenseTransition": TRANSITION,
     "monai.networks.nets.densenet._DenseBlock": Known("block", "SequentialDenseBlock", concatenates=True),
-    "monai.networks.nets.densenet._DenseLayer": Known("layer", calls=("layers",), concatenates=True),
+    "monai.networks.nets.densenet._DenseLayer": replace(LAYER, calls=("layers",), concatenates=True),
     "monai.networks.nets.densenet._Transition": TRANSITION,
     "torchxrayvision.models._DenseBlock": Known("block", "SequentialDenseBlock", concatenates=True),
-    "torchxrayvision.models._DenseLayer": Known("layer", concatenates=True),
+    "torchxrayvision.models._DenseLayer": replace(LAYER, concatenates=True),
     "torchxrayvision.models._Transition": TRANSITION,
 }
+#: Tensor classes whose `__torch_function__` only wraps an operator's result.
+WRAPPING_TENSORS = (
+    "torch.Tensor",
+    "monai.data.meta_tensor.MetaTensor",
+    "torchvision.tv_tensors._tv_tensor.TVTensor",
+)
 UNKNOWN = Known("unknown")
 
 

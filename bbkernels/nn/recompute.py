@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .dispatch import being_traced, being_transformed
+from .. import private
+from .obstacles import being_traced
 
 
 def can_recompute(features: list[Tensor]) -> bool:
     """Tracers and torch.func cannot see through a checkpoint."""
-    if being_traced(features[0]) or being_transformed():
+    if private.WHY_UNSUPPORTED or being_traced(features[0]) or private.is_transforming():
         return False
     return torch.is_grad_enabled() and any(feature.requires_grad for feature in features)
 
@@ -27,7 +28,7 @@ def recomputed(modules: list[nn.Module], features: list[Tensor]) -> Tensor:
 
     def call(*parts: Tensor) -> Tensor:
         # The compiler recomputes from its graph instead.
-        x, again = torch.cat(parts, 1), not torch.compiler.is_compiling() and next(calls) > 0
+        x, again = torch.cat(parts, 1), not torch.compiler.is_dynamo_compiling() and next(calls) > 0
         for module, (weights, buffers) in zip(modules, states, strict=True):
             if again:
                 copies = {name: buffer.clone() for name, buffer in buffers.items()}

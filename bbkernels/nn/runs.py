@@ -18,7 +18,8 @@ from .known import (
     RELU,
     known,
 )
-from .reader import Children, Reader
+from .reader import MUTABLE, Children, Reader
+from .stock import why_not_stock
 
 #: Longest first. The letters are the roles.
 PATTERNS = ("NRCA", "CNRM", "NRC", "NRM", "NRG", "CNR", "CRM", "NR", "CN", "CR", "N", "C", "M", "A", "G", "B")
@@ -75,7 +76,7 @@ def square(value: Any) -> Any:
 
 
 def geometry(module: nn.Module, reader: Reader) -> tuple[Any, ...]:
-    size, stride, padding = [square(reader.get(module, name)) for name in ("kernel_size", "stride", "padding")]
+    size, stride, padding = [square(reader.setting(module, name)) for name in ("kernel_size", "stride", "padding")]
     if isinstance(padding, str) and isinstance(size, int):
         padding = size // 2 if padding == "same" else 0
     return size, stride, padding
@@ -84,7 +85,9 @@ def geometry(module: nn.Module, reader: Reader) -> tuple[Any, ...]:
 def why_not_plain(name: str, module: nn.Module, reader: Reader) -> str | None:
     if reader.hooked(module):
         return f"{name} has a hook"
-    return f"{name} has its own forward" if reader.overridden(module) else None
+    if method := reader.overridden(module):
+        return f"{name} has its own {method}"
+    return why_not_stock(type(module))
 
 
 def why_not_configured(role: str, name: str, module: nn.Module, reader: Reader) -> str | None:
@@ -96,14 +99,16 @@ def why_not_configured(role: str, name: str, module: nn.Module, reader: Reader) 
     elif role == AVERAGE_POOL:
         usual = {"ceil_mode": False, "divisor_override": None}
     elif role == NORM:
-        present = [
+        mean, variance, counter = [
             reader.tensor(module, key) is not None for key in ("running_mean", "running_var", "num_batches_tracked")
         ]
-        if any(present) and not all(present):
+        if mean != variance or (mean and not counter and reader.get(module, "training")):
             return f"{name} has only some of its running statistics"
+        if type(reader.setting(module, "eps")) not in (int, float):
+            return f"{name} has an eps that is not a number"
     for key, value in usual.items():
-        if square(reader.get(module, key)) != value:
-            return f"{name} has {key}={reader.get(module, key)!r}"
+        if square(reader.setting(module, key)) != value:
+            return f"{name} has {key}={reader.setting(module, key)!r}"
     shapes = CONV_SHAPES if role == CONV else POOL_SHAPES.get(role)
     if shapes and geometry(module, reader) not in shapes:
         return f"{name} has size, stride and padding {geometry(module, reader)}; the kernels take one of {shapes}"
@@ -118,7 +123,7 @@ def parts_of(name: str, module: nn.Module, reader: Reader) -> list[Part]:
     if known(kind).kind == "norm_act":
         return norm_act_parts(name, module, reader)
     for base, role in LEAF_ROLES.items():
-        if issubclass(kind, base) and (role != GLOBAL_POOL or square(reader.get(module, "output_size")) == 1):
+        if issubclass(kind, base) and (role != GLOBAL_POOL or square(reader.setting(module, "output_size")) == 1):
             reason = None if kind is base else f"{name} is a {kind.__name__}, not exactly a {base.__name__}"
             reason = reason or why_not_plain(name, module, reader) or why_not_configured(role, name, module, reader)
             return [Part(role, name, module, reason)]
@@ -177,8 +182,8 @@ def dense_layer(name: str, layer: nn.Module, concatenates: bool, reader: Reader)
         ):
             return f"{part.name} has a bias or a stride"
     dropper, key = (parts.pop().module, "p") if parts[-1].role == DROPOUT else (layer, "drop_rate")
-    rate = reader.get(dropper, key) or 0.0
-    if not 0 <= rate <= 1:
+    rate = reader.setting(dropper, key) or 0.0
+    if rate == MUTABLE or not 0 <= rate <= 1:
         return f"{name} has a dropout rate of {rate}"
     recompute = entry.recompute is not None and bool(reader.get(layer, entry.recompute))
     rate = rate if rate and reader.get(dropper, "training") else 0.0
@@ -208,7 +213,7 @@ def match(parts: list[Part], reader: Reader) -> list[Run]:
             continue
         # A convolution or norm on its own has lost the rest of its run to whatever follows.
         unfinished = roles[start - length : start] in ("C", "N", "CN")
-        stranger = [part for part in following if unfinished and known(type(part.module)).kind == "unknown"]
+        stranger = [part for part in following if unfinished and known(type(part.module)).kind in ("unknown", "leaf")]
         reason = first_reason(members + [part for part in stranger if part.role == OTHER])
         runs.append(Run(members, None if first.role == OTHER else reason))
     return runs

@@ -7,16 +7,17 @@ import torch
 from torch import nn
 
 from . import dispatch
-from .known import known
 
 
 class FusedSequential(nn.Sequential):
     """`nn.Sequential` that fuses the runs of children that it knows, and calls the others as they are."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
+        if not torch.jit.is_scripting():
+            if dispatch.sequential_is_replaced(self, input):
+                return nn.Sequential.forward(self, input)
             if not dispatch.bypassed(input):
-                return dispatch.run_sequence(self, list(self._modules.items()), input, known(type(self)).kind == "unit")
+                return dispatch.run_sequence(self, input)
         for module in self:
             input = module(input)
         return input

@@ -63,6 +63,8 @@ class Backward:
         return self.results
 
     def _value(self, i: int) -> Tensor:
+        if self.outline.name(i) == "x copy":
+            return self.outline.copied_input(self.tensors["x copy"])
         return self.tensors[self.outline.name(i)][:, : self.outline.values[i].shape[1]]
 
     def _step(self, i: int, step: Conv | MaxPool | Average, gradient: Tensor) -> Gradient:
@@ -95,7 +97,7 @@ class Backward:
         if not layer.recompute:
             return self.tensors["bottleneck", layer]
         assert features.x is not None
-        x, filter = features.x[:, : features.width], self.operands.filter(layer.convs[0])
+        x, filter = features.x[:, : features.width], self.operands.saved_filter(layer.convs[0])
         bottleneck = self.k.image(filter.output_shape(x.shape))
         self.k.conv(x, self.operands.activation(layer.convs[0]), filter, Sink(bottleneck))
         return bottleneck
@@ -103,7 +105,7 @@ class Backward:
     def _conv_backward(
         self, conv: Conv, gradient: Tensor, correction: Correction | None = None
     ) -> Callable[[GradientSink], Tensor | None]:
-        filter, weight_gradient = self.operands.filter(conv), self._result(conv.weight)
+        filter, weight_gradient = self.operands.saved_filter(conv), self._result(conv.weight)
         if correction:
             return lambda into: self.k.corrected_conv_backward(gradient, correction, filter, into, weight_gradient)
         return lambda into: self.k.conv_backward(gradient, filter, into, weight_gradient)

@@ -1,13 +1,13 @@
 """The forward schedule."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.primitives import IDENTITY, Activation, Dropout, Filter, Partials, Pool, Primitives, Sink
+from ..kernels.primitives import IDENTITY, Activation, Dropout, Filter, Partials, Pool, Primitives, Sink, packed_shape
 from .outline import Operands, Outline
 from .steps import Average, Block, Conv, Layer, MaxPool, Unit
 
@@ -38,12 +38,13 @@ class Forward:
     def run(self) -> dict[Any, Tensor]:
         """The output, the norms' affines, and whatever else the backward pass reads."""
         outline = self.outline
-        x = self._features(self.tensors["x"], outline.measured(0))
+        self._copy_weights()
+        x = self._features(self._input(), outline.measured(0))
         x.width, x.fresh = x.tensor.shape[1], self.k.measure(x.tensor) if outline.measured(0) else None
         done = 0
         for i, step in enumerate(outline.steps):
             self.k.label = step.run
-            if outline.rereads(i) and outline.name(i) not in ("x", "out"):
+            if outline.rereads(i) and outline.name(i) not in ("x", "x copy", "out"):
                 self.results[outline.name(i)] = x.tensor
             if isinstance(step, Block):
                 for layer in step.layers:
@@ -51,6 +52,26 @@ class Forward:
             elif i >= done and not outline.in_place(i):
                 x, done = self._step(i, step, x)
         return {"out": x.tensor} | self.results
+
+    def _copy_weights(self) -> None:
+        outline = self.outline
+        if outline.weight_copies:
+            copies = self.results["weight copies"] = self.k.table(outline.weight_copies_size, dtype=self.k.dtype)
+            for slot in outline.weight_copies:
+                self.k.cast_filter(self.tensors[slot], outline.weight_copy(copies, slot))
+
+    def _input(self) -> Tensor:
+        """What the first step reads. An image's copy is left for that step to fill, as it packs the image."""
+        x, first = self.tensors["x"], self.outline.steps[0]
+        if not self.outline.copies_input:
+            return x
+        assert isinstance(first, Conv)
+        if self.outline.packs(first):
+            self.results["x copy"] = self.k.image(packed_shape(x.shape, first.size, first.stride))
+            return x
+        copy = self.results["x copy"] = self.k.image(x.shape)
+        self.k.average(x, IDENTITY, 1, Sink(copy))
+        return copy
 
     def _step(self, i: int, step: Conv | MaxPool | Average, x: Features) -> tuple[Features, int]:
         """Run step i, and any after it that fuse with it. Returns the result and its number."""
@@ -74,10 +95,11 @@ class Forward:
         """The convolutions from step i on, and their pool, between which no image has to be kept."""
         outline, convs = self.outline, []
         while isinstance(conv := outline.steps[i], Conv):
+            packed = self.results.get("x copy") if i == 0 and outline.packs(conv) else None
             i += 1
             following = outline.steps[i] if outline.hoisted(i) else None
             after = self._activation(following) if isinstance(following, Unit) else IDENTITY
-            convs.append((self.operands.filter(conv), after))
+            convs.append((replace(self.operands.filter(conv), packed=packed), after))
             if isinstance(following, MaxPool):
                 return convs, Pool(following.size, self._winners(i)), i + 1
             if not isinstance(following, Conv) or outline.rereads(i):

@@ -12,13 +12,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import private
 from ..kernels.backend import Backend, Precision
 from ..kernels.gpu import chip_of
 from ..kernels.recording import Layout
 from ..version import VERSION
-from .program import MOST_PROGRAMS, Program, Signature, Signer, cut, program_for
+from .cache import ProgramCache
+from .op import Op
+from .program import Program, Signature, Signer, as_numbers, cut, signature_of
 from .shapes import Described, stock_format
-from .steps import Average, Conv, Step, decode, encode, running_slots, slots
+from .steps import Conv, Step, decode, encode, running_slots, slots
+
+MOST_OPERATORS = 4096  # in all the graphs that are in use
 
 
 class Request(NamedTuple):
@@ -27,26 +32,61 @@ class Request(NamedTuple):
     autocast: bool
     wanted: tuple[bool, ...]  # the gradient of x, and then of each tensor
     signer: Signer
+    programs: ProgramCache
 
 
-@functools.lru_cache(MOST_PROGRAMS)
+def dtype_named(name: str) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, name.removeprefix("torch."))
+    return dtype
+
+
+@functools.lru_cache(MOST_OPERATORS)
 def parse(text: str) -> Request:
     _, encoded, dtype, autocast, wanted = ast.literal_eval(text)
     steps = tuple(map(decode, encoded))
     signer = Signer(steps, [*slots(*steps), *running_slots(*steps)], wanted[1:])
-    return Request(steps, getattr(torch, dtype.removeprefix("torch.")), autocast, wanted, signer)
+    return Request(steps, dtype_named(dtype), autocast, wanted, signer, ProgramCache())
+
+
+def find_program(request: Request, signature: Signature, x: Layout, device: torch.device, fake: bool) -> Program:
+    described = Described(x, device, request.wanted[0])
+    # Dynamo has no guard on cuDNN's TF32 setting, so it is read on every call, as cuDNN reads it.
+    precision = Precision.now(request.dtype, request.autocast)
+    if fake:  # sizes may be symbolic, and so cannot be looked up
+        return Program(signature, described, Backend(device, precision, None), grad=True)
+    backend = Backend(device, precision, chip_of(device), separate_outputs=True)
+    return request.programs.find(signature, described, backend, True)
 
 
 def program_of(text: str, x: Tensor, tensors: Sequence[Tensor], fake: bool = False) -> Program:
     request = parse(text)
-    described = Described.of(x)._replace(requires_grad=request.wanted[0])
-    # Dynamo has no guard on cuDNN's TF32 setting, so it is read on every call, as cuDNN reads it.
-    precision = Precision.now(request.dtype, request.autocast)
-    if fake:  # sizes may be symbolic, and so cannot be looked up
+    if fake:
         signature = Signature(request.steps, request.signer.describe(tensors))
-        return Program(signature, described, Backend(x.device, precision, None), grad=True)
-    backend = Backend(x.device, precision, chip_of(x.device), separate_outputs=True)
-    return program_for(request.signer.remembered(tensors) or request.signer.sign(tensors), described, backend, True)
+    else:
+        signature = request.signer.remembered(tensors) or request.signer.sign(tensors)
+    return find_program(request, signature, Layout.of(x), x.device, fake)
+
+
+def describe_inputs(x: Tensor, tensors: Sequence[Tensor]) -> str:
+    """For the backward operator, which is given only the tensors that it reads."""
+    layouts = [(tuple(map(int, t.shape)), tuple(map(int, t.stride())), str(t.dtype)) for t in tensors]
+    return repr((str(x.dtype), layouts))
+
+
+@functools.lru_cache(MOST_OPERATORS)
+def parse_inputs(text: str, inputs: str, device: torch.device) -> tuple[torch.dtype, Signature]:
+    request, (x_dtype, layouts) = parse(text), ast.literal_eval(inputs)
+    tensors = [
+        Described(Layout(shape, strides, dtype_named(dtype)), device, wanted)
+        for (shape, strides, dtype), wanted in zip(layouts, request.wanted[1:], strict=True)
+    ]
+    return dtype_named(x_dtype), signature_of(request.steps, tuple(zip(slots(*request.steps), tensors, strict=True)))
+
+
+def backward_op(text: str, inputs: str, shape: list[int], strides: list[int], device: torch.device, fake: bool) -> Op:
+    x_dtype, signature = parse_inputs(text, inputs, device)
+    (op,) = find_program(parse(text), signature, Layout(tuple(shape), tuple(strides), x_dtype), device, fake).ops
+    return op
 
 
 @torch.library.custom_op("bbkernels::chain", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
@@ -66,40 +106,39 @@ def _(x: Tensor, tensors: list[Tensor], text: str, draw: Tensor | None) -> list[
 
 @torch.library.custom_op("bbkernels::chain_backward", mutates_args=())
 def chain_backward(
-    gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tensor | None, rest: list[Tensor], text: str
+    gradient: Tensor, saved: list[Tensor], text: str, inputs: str, shape: list[int], strides: list[int]
 ) -> list[Tensor]:
-    """The wanted gradients. `out` and `rest` are what `chain` returned."""
-    (op,) = program_of(text, x, tensors).ops
-    count = len(op.output_layouts) - 1
+    """The wanted gradients. `shape` and `strides` are those of x."""
+    op = backward_op(text, inputs, shape, strides, gradient.device, fake=False)
     with op.backend.current():
-        results = op.backward(op.to_save([x, *tensors, *rest[count:]], [out, *rest[:count]]), gradient)
+        results = op.backward(saved, gradient)
     return [results[name] for name in op.input_names if name in results]
 
 
 @chain_backward.register_fake
 def _(
-    gradient: Tensor, x: Tensor, tensors: list[Tensor], out: Tensor | None, rest: list[Tensor], text: str
+    gradient: Tensor, saved: list[Tensor], text: str, inputs: str, shape: list[int], strides: list[int]
 ) -> list[Tensor]:
-    (op,) = program_of(text, x, tensors, fake=True).ops
-    layouts = [op.outline.values[0].layout, *(Layout.of(tensor).dense for tensor in tensors)]
-    return [layout.empty(x.device) for layout, wanted in zip(layouts, parse(text).wanted, strict=True) if wanted]
+    outline = backward_op(text, inputs, shape, strides, gradient.device, fake=True).outline
+    layouts = [outline.values[0].layout, *(outline.layouts[slot].dense for slot in outline.slots)]
+    return [layout.empty(gradient.device) for layout, wanted in zip(layouts, parse(text).wanted, strict=True) if wanted]
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    x, tensors, ctx.text, _ = inputs
-    last = parse(ctx.text).steps[-1]
-    # As in stock, only a ReLU at the end keeps the output, so others may be changed in place.
-    rectified = isinstance(last, Average) and last.relu and not last.norm
-    ctx.save_for_backward(x, *tensors, output[0] if rectified else None, *output[1:])
+    x, tensors, text, _ = inputs
+    ctx.arguments = arguments = text, describe_inputs(x, tensors), list(x.shape), list(x.stride())
+    op = backward_op(*arguments, x.device, fake=type(x) is not Tensor)
+    count = len(op.output_layouts)
+    ctx.save_for_backward(*op.to_save([x, *tensors, *output[count:]], output[:count]))
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
 def differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
-    wanted, saved = parse(ctx.text).wanted, list(ctx.saved_tensors)
-    out, *rest = saved[len(wanted) :]
-    found = iter(chain_backward(gradients[0], saved[0], saved[1 : len(wanted)], out, rest, ctx.text))
-    x, *tensors = (next(found) if flag else None for flag in wanted)
+    if private.is_transforming():
+        raise NotImplementedError("A compiled bbkernels operator takes no dual or batched gradient; call it uncompiled")
+    found = iter(chain_backward(gradients[0], list(ctx.saved_tensors), *ctx.arguments))
+    x, *tensors = (next(found) if flag else None for flag in parse(ctx.arguments[0]).wanted)
     return x, tensors, None, None
 
 
@@ -107,18 +146,23 @@ chain.register_autograd(differentiate, setup_context=save)
 
 
 @torch.library.custom_op("bbkernels::update_running", mutates_args=("running",))
-def update_running(affines: Tensor, running: list[Tensor], x: Tensor, tensors: list[Tensor], text: str) -> None:
+def update_running(
+    affines: Tensor, running: list[Tensor], momenta: list[float], x: Tensor, tensors: list[Tensor], text: str
+) -> None:
     """Only the sizes of `x` and `tensors` matter."""
     program = program_of(text, x, [*tensors, *running])
     with program.backend.current():
-        program.update([affines], running)
+        program.update([affines], running, momenta)
 
 
-def run_chain(steps: Sequence[Step], x: Tensor, tensors: list[Tensor], precision: Precision) -> Tensor:
+def run_chain(
+    steps: Sequence[Step], x: Tensor, tensors: list[Tensor], momenta: list[Any], precision: Precision
+) -> Tensor:
     """What `Program` does in eager mode, in a form that Dynamo can trace."""
     weights = {step.weight: Layout.of(tensors[step.weight]) for step in steps if isinstance(step, Conv)}
     grad, memory_format = torch.is_grad_enabled(), stock_format(steps, Layout.of(x), weights)
     trains = grad and any([tensor.requires_grad for tensor in [x, *tensors]])  # noqa: C419 - for Dynamo
+    numbers = encode(tuple(as_numbers(momenta)))
     for piece in cut(steps) if trains else [list(steps)]:
         used = [tensors[slot] for slot in slots(*piece)]
         wanted = tuple([grad and tensor.requires_grad for tensor in [x, *used]])
@@ -129,6 +173,7 @@ def run_chain(steps: Sequence[Step], x: Tensor, tensors: list[Tensor], precision
         outputs = chain(x, used, text, torch.rand((), device=x.device) if drops else None)
         if running := [tensors[slot] for slot in running_slots(*piece)]:
             with torch.no_grad():
-                update_running(outputs[1], running, x, used, text)
+                update_running(outputs[1], running, numbers[: len(running) // 3], x, used, text)
+            numbers = numbers[len(running) // 3 :]
         x = outputs[0]
     return x.contiguous(memory_format=memory_format)

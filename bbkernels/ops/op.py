@@ -1,6 +1,7 @@
 """One node of the autograd graph. It is functional: its caller updates running statistics."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, reduce
 from operator import or_
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.backend import Backend, Executable
+from .. import private
+from ..kernels.backend import Backend, Executable, Precision
 from ..kernels.primitives import Primitives
 from ..kernels.recording import ALIGNMENT, Layout
 from ..kernels.reference import ShapesOnly
@@ -16,6 +18,7 @@ from . import plain
 from .backward import Backward
 from .forward import Forward
 from .outline import Outline
+from .saving import Reserve
 
 
 def conform(tensor: Tensor, layout: Layout) -> Tensor:
@@ -32,8 +35,17 @@ class Op:
         self.outline, self.backend = outline, backend
         self.input_names = ("x", *outline.slots, *outline.masks)
         self.input_layouts = [x, *(outline.layouts[slot] for slot in outline.slots), *outline.masks.values()]
-        self.saves_output = any(outline.rereads(i) and outline.name(i) == "out" for i in range(len(outline.steps)))
         self._weights = [i for i, layout in enumerate(self.input_layouts) if i and len(layout.shape) == 4]
+        reread = {outline.name(i) for i in range(len(outline.steps)) if outline.rereads(i)}
+        self.saves_output = "out" in reread
+        read = {*reread, *outline.reread_weights, *outline.masks}
+        self._saved = [i for i, name in enumerate(self.input_names) if name in read]
+        self._reserved = [i for i, name in enumerate(self.input_names) if i and name not in read]
+        # A copy of x can stand in for its values, but not for its place in the graph.
+        self._reserves_x = "x" not in read and (outline.flows[0] or not outline.copies_input)
+        self._backwards: dict[Precision, Executable] = {}
+        #: Why kernels cannot serve one of its passes, once that has been tried.
+        self.failure: str | None = None
 
     def forward_schedule(self, primitives: Primitives, inputs: Sequence[Tensor]) -> dict[Any, Tensor]:
         return Forward(primitives, self.outline, dict(zip(self.input_names, inputs, strict=True))).run()
@@ -47,20 +59,29 @@ class Op:
     @cached_property
     def saved_layouts(self) -> dict[Any, Layout]:
         """The backward schedule's inputs."""
-        outputs = list(self.output_layouts.items())[0 if self.saves_output else 1 :]
-        inputs = zip(self.input_names, self.input_layouts, strict=True)
-        return dict([*inputs, *outputs, ("gradient", self.outline.values[-1].layout)])
+        inputs = list(zip(self.input_names, self.input_layouts, strict=True))
+        saved = self.to_save(inputs, list(self.output_layouts.items()))
+        return dict([*saved, ("gradient", self.outline.values[-1].layout)])
 
     def backward_schedule(self, primitives: Primitives, inputs: Sequence[Tensor]) -> dict[Any, Tensor]:
         return Backward(primitives, self.outline, dict(zip(self.saved_layouts, inputs, strict=True))).run()
 
     @cached_property
-    def _forward(self) -> Executable:
-        return self.backend.prepare(self.forward_schedule, self.input_layouts)
+    def prepared_forward(self) -> Executable:
+        executable = self.backend.prepare_or_substitute(self.forward_schedule, self.input_layouts, "a forward pass")
+        self.failure = self.failure or executable.failure
+        return executable
 
-    @cached_property
-    def _backward(self) -> Executable:
-        return self.backend.prepare(self.backward_schedule, list(self.saved_layouts.values()))
+    def _prepared_backward(self) -> Executable:
+        """Like stock's, it obeys the TF32 setting of the moment at which it runs."""
+        precision = Precision.now(*self.backend.precision[:2])
+        if precision not in self._backwards:
+            backend, layouts = replace(self.backend, precision=precision), list(self.saved_layouts.values())
+            self._backwards[precision] = backend.prepare_or_substitute(
+                self.backward_schedule, layouts, "a backward pass"
+            )
+            self.failure = self.failure or self._backwards[precision].failure
+        return self._backwards[precision]
 
     @cached_property
     def _saved_images(self) -> list[tuple[int, Layout]]:
@@ -83,54 +104,62 @@ class Op:
         if reduce(or_, map(Tensor.data_ptr, map(tensors.__getitem__, self._weights)), 0) % ALIGNMENT:
             for i in self._weights:
                 tensors[i] = conform(tensors[i], self.input_layouts[i])
-        return self._forward(tensors)
+        return self.prepared_forward(tensors)
 
-    def to_save(self, inputs: Sequence[Tensor], outputs: Sequence[Any]) -> list[Tensor]:
-        return [*inputs, *outputs[0 if self.saves_output else 1 :]]
+    def to_save(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """What the backward schedule reads."""
+        return [*map(inputs.__getitem__, self._saved), *outputs[0 if self.saves_output else 1 :]]
 
     def backward(self, saved: Sequence[Tensor], gradient: Tensor) -> dict[Any, Tensor]:
         tensors = [*saved, gradient]
         for i, layout in self._saved_images:
             tensors[i] = conform(tensors[i], layout)
-        results = self._backward(tensors)
-        return dict(zip(self._backward.names, results, strict=True))
+        executable = self._prepared_backward()
+        results = executable(tensors)
+        return dict(zip(executable.names, results, strict=True))
 
-    def backward_plainly(self, saved: Sequence[Tensor], gradient: Tensor) -> dict[Any, Tensor]:
+    def backward_plainly(self, saved: Sequence[Tensor], reserve: Reserve, gradient: Tensor) -> dict[Any, Tensor]:
         """The same gradients from PyTorch's operators, which autograd and vmap can see through."""
-        create_graph = torch.is_grad_enabled()
-        with torch.enable_grad():
-            # Views, so that a weight used twice gets each use's share once.
-            tensors = {name: t.view_as(t) for name, t in zip(self.saved_layouts, saved, strict=False)}
-        names = [*self.outline.wanted, *["x"] * self.outline.flows[0]]
-        out = plain.compute(self.outline, tensors, self.backend.precision.dtype)
-        results = torch.autograd.grad(out, [tensors[name] for name in names], gradient, create_graph=create_graph)
-        return dict(zip(names, results, strict=True))
+        reserve.check()
+        tensors = dict(zip(list(self.saved_layouts)[:-1], saved, strict=False))
+        tensors |= zip(map(self.input_names.__getitem__, self._reserved), reserve.weights, strict=True)
+        if "x" not in tensors:
+            tensors["x"] = saved[-1] if self._reserves_x else self.outline.copied_input(tensors["x copy"])
+        return plain.gradients(self.outline, tensors, gradient, self.backend.precision.dtype)
 
     def __call__(self, x: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """The output and the affines, given all of the chain's tensors."""
         inputs = [x, *map(tensors.__getitem__, self.outline.slots), *self.draw_masks()]
-        outputs: Sequence[Tensor] = Differentiable.apply(self, *inputs) if self.outline.saving else self.forward(inputs)
+        if not self.outline.saving:
+            return self.forward(inputs)
+        reserve = Reserve(x if self._reserves_x else None, list(map(inputs.__getitem__, self._reserved)))
+        outputs: Sequence[Tensor] = Differentiable.apply(self, reserve, *inputs)
         return outputs
+
+
+def send_back(op: Op, saved: Sequence[Tensor], reserve: Reserve, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    with torch.autocast(gradient.device.type, enabled=False):
+        if torch.is_grad_enabled() or private.is_transforming() or private.is_legacy_batched(gradient):
+            results = op.backward_plainly(saved, reserve, gradient)
+        else:
+            results = op.backward(saved[: len(op.saved_layouts) - 1], gradient)
+    return tuple(map(results.get, op.input_names))
 
 
 class Differentiable(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Op, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, op: Op, reserve: Reserve, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         outputs = op.forward(inputs)
-        ctx.op = op
-        ctx.save_for_backward(*op.to_save(inputs, outputs))
+        ctx.op, ctx.reserve = op, reserve
+        ctx.save_for_backward(*op.to_save(inputs, outputs), *reserve.take_image())
         ctx.mark_non_differentiable(outputs[1])
         ctx.set_materialize_grads(False)
         return outputs[0], outputs[1]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        op, results = ctx.op, {}
-        if gradient is not None:
-            batched = torch._C._are_functorch_transforms_active() or torch._C._functorch.is_legacy_batchedtensor(
-                gradient
-            )
-            backward = op.backward_plainly if torch.is_grad_enabled() or batched else op.backward
-            with torch.autocast(gradient.device.type, enabled=False):
-                results = backward(ctx.saved_tensors, gradient)
-        return None, *map(results.get, op.input_names)
+        if gradient is None:
+            return (None,) * (2 + len(ctx.op.input_names))
+        # Compiled autograd cannot trace a plan.
+        function = torch.compiler.disable(send_back) if torch.compiler.is_dynamo_compiling() else send_back
+        return None, None, *function(ctx.op, ctx.saved_tensors, ctx.reserve, gradient)

@@ -1,18 +1,28 @@
 """The decisions that an op's forward and backward schedules must agree on."""
 
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..kernels.primitives import Activation, Dropout, Filter, NormParameters
+from ..kernels.primitives import (
+    Activation,
+    Dropout,
+    Filter,
+    NormParameters,
+    channels_last_strides,
+    inside_border,
+    reads_image,
+)
 from ..kernels.recording import Layout
 from .shapes import Follower, Value
 from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, slots, units
 
 AFFINE_ROWS = 4
+WEIGHT_ALIGNMENT = 64  # elements
 
 
 def with_copies(steps: Sequence[Step], wanted: frozenset[int], saving: bool) -> list[Step]:
@@ -58,6 +68,36 @@ class Outline:
             for layer in step.layers
             if layer.dropout and (value := x.with_channels(self.growth(layer)))
         }
+        self._plan_copies(follower.autocast)
+
+    def _plan_copies(self, autocast: torch.dtype | None) -> None:
+        """Where autocast gives a stock convolution a cast copy, stock saves that, and the original is free to change.
+        So there our backward pass reads a copy too: the one that the forward pass makes anyway."""
+        sent_back = [step for step, flows in zip(self.steps, self.flows[1:], strict=True) if flows]
+        weights = [unit.weight for unit in units(*sent_back) if isinstance(unit, Conv)]
+        cast = [slot for slot in weights if autocast and self.layouts[slot].dtype != autocast]
+        #: The weights that the backward pass reads themselves.
+        self.reread_weights = frozenset(weights).difference(cast)
+        sizes = (-(-math.prod(self.layouts[slot].shape) // WEIGHT_ALIGNMENT) * WEIGHT_ALIGNMENT for slot in cast)
+        *starts, self.weight_copies_size = itertools.accumulate(sizes, initial=0)
+        #: Where each of the others starts, in one table of copies.
+        self.weight_copies = dict(zip(cast, starts, strict=True))
+        first = self.steps[0]
+        bare = isinstance(first, Conv) and not first.norm and not first.relu
+        self.copies_input = bool(bare and autocast and self.values[0].dtype != autocast and self.rereads(0))
+
+    def weight_copy(self, copies: Tensor, slot: int) -> Tensor:
+        shape = self.layouts[slot].shape
+        return copies[self.weight_copies[slot] :].as_strided(shape, channels_last_strides(shape))
+
+    def packs(self, conv: Conv) -> bool:
+        return reads_image(self.layouts[conv.weight].shape, conv.stride)
+
+    def copied_input(self, copy: Tensor) -> Tensor:
+        """The input within its copy, which for an image is the packed image."""
+        first = self.steps[0]
+        assert isinstance(first, Conv)
+        return inside_border(copy, self.values[0].shape, first.size) if self.packs(first) else copy
 
     def growth(self, layer: Layer) -> int:
         return self.layouts[layer.convs[-1].weight].shape[0]
@@ -92,7 +132,9 @@ class Outline:
 
     def name(self, i: int) -> Any:
         owner = self.owner(i)
-        return "x" if owner == 0 else "out" if owner == len(self.steps) else ("value", owner)
+        if owner == 0:
+            return "x copy" if self.copies_input else "x"
+        return "out" if owner == len(self.steps) else ("value", owner)
 
     def measured(self, i: int) -> bool:
         """Whether anything normalizes the memory of value i by batch statistics."""
@@ -124,6 +166,12 @@ class Operands:
 
     def filter(self, conv: Conv) -> Filter:
         return Filter(self._tensors[conv.weight], self.optional(conv.bias), conv.stride)
+
+    def saved_filter(self, conv: Conv) -> Filter:
+        """As the backward pass has it."""
+        if conv.weight in self._outline.weight_copies:
+            return Filter(self._outline.weight_copy(self._tensors["weight copies"], conv.weight), None, conv.stride)
+        return Filter(self._tensors[conv.weight], None, conv.stride)
 
     def parameters(self, norm: Norm) -> NormParameters:
         return NormParameters(self.optional(norm.weight), self.optional(norm.bias), norm.eps)

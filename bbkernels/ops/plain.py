@@ -46,3 +46,20 @@ def compute(outline: Outline, tensors: Mapping[Any, Tensor], dtype: torch.dtype)
         for step in outline.steps:
             x = run(step, x)
     return x
+
+
+def gradients(
+    outline: Outline, tensors: Mapping[Any, Tensor], gradient: Tensor, dtype: torch.dtype
+) -> dict[Any, Tensor]:
+    """Of the input, as "x", and of the wanted slots, except those that have been frozen since the forward pass."""
+    create_graph = torch.is_grad_enabled()
+    names = [name for name in [*outline.wanted, *["x"] * outline.flows[0]] if tensors[name].requires_grad]
+    if not names:
+        return {}
+    with torch.enable_grad():
+        # Views, so that a weight used twice gets each use's share once.
+        views = {name: tensors[name].view_as(tensors[name]) for name in names}
+    out = compute(outline, {**tensors, **views}, dtype)
+    return dict(
+        zip(names, torch.autograd.grad(out, list(views.values()), gradient, create_graph=create_graph), strict=True)
+    )

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
+from .. import private
 from ..kernels.backend import Backend, Executable
 from ..kernels.primitives import Primitives, RunningStatistics, pixels, reads_image
 from ..kernels.recording import Layout
@@ -21,12 +21,19 @@ from .steps import Average, Conv, MaxPool, Norm, Step, running_slots
 MOST_PROGRAMS = 128
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Signature:
-    """Steps and their tensors. Equal signatures are one object, which makes them quick to look up."""
+    """Steps and their tensors. Equal signatures are mostly one object, which makes them quick to look up."""
 
     steps: tuple[Step, ...]
     tensors: tuple[tuple[int, Described], ...]  # by slot
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.steps, self.tensors))
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 signature_of = functools.lru_cache(MOST_PROGRAMS)(Signature)
@@ -51,7 +58,10 @@ class Signer:
 
     def sign(self, tensors: Sequence[Tensor]) -> Signature:
         signature = signature_of(self._steps, self.describe(tensors))
-        self._last[len(tensors)] = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None), signature
+        self._last[len(tensors)] = (
+            private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None),
+            signature,
+        )
         return signature
 
 
@@ -75,6 +85,11 @@ def packs(step: Step, layouts: dict[int, Layout]) -> bool:
         and not step.relu
         and reads_image(layouts[step.weight].shape, step.stride)
     )
+
+
+def as_numbers(momenta: Sequence[Any]) -> list[float]:
+    """A BN's momentum may be a tensor, or None for the cumulative average."""
+    return [-1.0 if momentum is None else float(momentum) for momentum in momenta]
 
 
 class Program:
@@ -103,10 +118,21 @@ class Program:
             self.ops.append(Op(outline, layout, backend))
             value, layout, flows = outline.values[-1], outline.values[-1].layout, outline.saving
         self.tracked = [norm for op in self.ops for norm in op.outline.norm_inputs if norm.counter is not None]
-        self._updates: dict[tuple[int, int], Executable] = {}
+        self._updates: dict[tuple[Any, ...], Executable] = {}
         self._running_slots = running_slots(*steps)
+        self._prepared = False
 
-    def __call__(self, x: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    def why_unprepared(self) -> str | None:
+        """Compiles and loads the forward kernels before any runs. Says why that, or a backward pass, failed."""
+        if not self._prepared:
+            with self.backend.current():
+                self._prepared = not any(op.prepared_forward.failure for op in self.ops)
+        for op in self.ops:
+            if op.failure:
+                return op.failure
+        return None
+
+    def __call__(self, x: Tensor, tensors: Sequence[Tensor], momenta: Sequence[Any]) -> Tensor:
         """The output, channels-last whatever `output_format` says."""
         x, affines = x.contiguous(memory_format=self.input_format), []
         with self.backend.current():
@@ -114,26 +140,36 @@ class Program:
                 x, table = op(x, tensors)[:2]
                 affines.append(table)
             if self.tracked:
-                self.update(affines, list(map(tensors.__getitem__, self._running_slots)))
+                self.update(affines, list(map(tensors.__getitem__, self._running_slots)), momenta)
         return x
 
-    def update(self, affines: Sequence[Tensor], running: Sequence[Tensor]) -> None:
+    def update(self, affines: Sequence[Tensor], running: Sequence[Tensor], momenta: Sequence[Any]) -> None:
         """`running` is each tracked norm's mean, variance and counter."""
-        count = len(self.tracked)
+        count, values = len(self.tracked), as_numbers(momenta)
+        # Momenta reach the kernel in memory, so that a new value needs no new recording. Mostly there is only one.
+        distinct = list(dict.fromkeys(values))
+        which = tuple(map(distinct.index, values)) if len(distinct) > 1 else (0,) * count
+        in_memory = [affines[0].new_full((1,), value) for value in distinct]
         # A norm that the chain uses twice is updated twice, in order.
         shared = len(set(map(id, running[2::3]))) < count
-        for span in itertools.pairwise(range(count + 1)) if shared else [(0, count)]:
-            inputs = [*affines, *running[3 * span[0] : 3 * span[1]]]
-            if span not in self._updates:
-                schedule = functools.partial(self.update_schedule, self.tracked[slice(*span)])
-                self._updates[span] = self.backend.prepare(schedule, [Layout.of(tensor) for tensor in inputs])
-            self._updates[span](inputs)
+        for start, end in itertools.pairwise(range(count + 1)) if shared else [(0, count)]:
+            inputs, key = [*affines, *running[3 * start : 3 * end], *in_memory], (start, end, which)
+            if key not in self._updates:
+                schedule = functools.partial(self.update_schedule, self.tracked[start:end], which[start:end])
+                layouts = [Layout.of(tensor) for tensor in inputs]
+                self._updates[key] = self.backend.prepare_or_substitute(schedule, layouts, "running statistics")
+                self.ops[-1].failure = self.ops[-1].failure or self._updates[key].failure
+            self._updates[key](inputs)
 
-    def update_schedule(self, norms: list[Norm], primitives: Primitives, inputs: Sequence[Tensor]) -> dict[Any, Tensor]:
-        running = iter(inputs[len(self.ops) :])
+    def update_schedule(
+        self, norms: list[Norm], which: Sequence[int], primitives: Primitives, inputs: Sequence[Tensor]
+    ) -> dict[Any, Tensor]:
+        """The inputs are each op's affines, each norm's running statistics, and the momenta that `which` picks from."""
+        running, momenta = iter(inputs[len(self.ops) :]), inputs[len(self.ops) + 3 * len(norms) :]
+        momentum_of = {norm: momenta[index] for norm, index in zip(norms, which, strict=True)}
         for op, affines in zip(self.ops, inputs, strict=False):
-            for norm in filter(op.outline.norm_inputs.__contains__, norms):
-                statistics = RunningStatistics(next(running), next(running), next(running), norm.momentum)
+            for norm in filter(momentum_of.__contains__, op.outline.norm_inputs):
+                statistics = RunningStatistics(next(running), next(running), next(running), momentum_of[norm])
                 primitives.update_running(
                     statistics, op.outline.affine(affines, norm), pixels(op.outline.norm_inputs[norm].shape)
                 )

@@ -50,7 +50,7 @@ def stock_format(steps: Sequence[Step], x: Layout, layouts: dict[int, Layout]) -
 
 class Follower:
     def __init__(self, layouts: dict[int, Layout], autocast: torch.dtype | None) -> None:
-        self.layouts, self._autocast = layouts, autocast
+        self.layouts, self.autocast = layouts, autocast
         self.norm_inputs: dict[Norm, Value] = {}
 
     def follow(self, step: Step, x: Value) -> Value:
@@ -70,6 +70,8 @@ class Follower:
                 raise RuntimeError(f"A BatchNorm2d of {layout.shape[0]} channels got an input with {x.shape[1]}")
             if layout.dtype not in (x.dtype, torch.promote_types(x.dtype, torch.float32)):
                 raise RuntimeError(f"A BatchNorm2d in {layout.dtype} got an input in {x.dtype}; cast one of them")
+        if norm.eps < 0 or (norm.batch and norm.eps == 0):
+            raise ValueError(f"A BatchNorm2d's eps must be positive, or in eval mode zero, but got {norm.eps}")
         if norm.batch and pixels(x.shape) == 1:
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {torch.Size(x.shape)}; "
@@ -88,13 +90,13 @@ class Follower:
                 f"A Conv2d of {weight.shape[0]} filters has a bias of size {self.layouts[conv.bias].shape}"
             )
         for dtype in (self.layouts[slot].dtype for slot in (conv.weight, conv.bias) if slot is not None):
-            if dtype != x.dtype and (self._autocast is None or dtype == torch.float64):
+            if dtype != x.dtype and (self.autocast is None or dtype == torch.float64):
                 raise RuntimeError(
                     f"Input type ({x.dtype}) and weight type ({dtype}) should be the same; "
                     "cast one of them, or use torch.autocast"
                 )
         height, width = ((size - 1) // conv.stride + 1 for size in x.shape[2:])
-        return Value((x.shape[0], weight.shape[0], height, width), self._autocast or x.dtype)
+        return Value((x.shape[0], weight.shape[0], height, width), self.autocast or x.dtype)
 
     def _pool(self, pool: MaxPool | Average, x: Value) -> Value:
         if isinstance(pool, MaxPool):

@@ -21,7 +21,6 @@ class Norm:
     variance: int | None
     counter: int | None  # present if the running statistics are to be updated
     eps: float
-    momentum: float | None
     batch: bool  # normalizes by the batch's statistics
 
     @property

@@ -1,6 +1,8 @@
 // The simulated GPU as the host sees it: what it is told of the chip, and functions that it can launch.
 #pragma once
 
+#include <cuda.h>
+
 #include <memory>
 
 #include "../machine/counters.h"
@@ -14,6 +16,7 @@ struct FinishedLaunch {
 };
 
 struct Device {
+  int driver_version = CUDA_VERSION;
   u32 shared_memory = 0;            // the most that a block may use
   std::map<string, int> registers;  // for each thread, by entry, as ptxas decided
   vector<FinishedLaunch> finished;  // since the host last took them

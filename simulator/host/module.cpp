@@ -26,6 +26,7 @@ py::list take_finished_launches() {
 
 PYBIND11_MODULE(_machine, module) {
   module.def("seed", seed_scheduler);
+  module.def("set_driver_version", [](int version) { device.driver_version = version; });
   module.def("set_shared_memory", [](u32 bytes) { device.shared_memory = bytes; });
   module.def("set_registers", [](const string& entry, int count) { device.registers[entry] = count; });
   module.def("allow", [](const vector<std::pair<u64, u64>>& allocations) { global_memory.allow(allocations); });

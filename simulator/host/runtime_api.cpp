@@ -65,7 +65,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaDriverGetVersion(int* version) {
-  *version = CUDA_VERSION;
+  *version = device.driver_version;
   return cudaSuccess;
 }
 

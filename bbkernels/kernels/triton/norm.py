@@ -109,7 +109,7 @@ def update_running(grid, affine, channels, mean, variance, counter, momentum, un
     await_inputs(grid)
     job = tl.program_id(1)
     count, steps = pick(channels, job), tl.load(pick(counter, job)) + 1
-    share = pick(momentum, job)
+    share = tl.load(pick(momentum, job))
     share = tl.where(share < 0, 1.0 / steps.to(tl.float32), share)
     for start in range(0, count, CHANNELS):
         channel = start + tl.arange(0, CHANNELS)

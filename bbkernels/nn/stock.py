@@ -1,0 +1,105 @@
+"""Tells whether a class still computes what its package wrote: its methods, and the functions that they call.
+
+A patch may come before our import, so there is no original to compare with. A function is judged by where it was
+defined instead, which a wrapper cannot copy.
+"""
+
+import sys
+import threading
+from itertools import repeat
+from operator import is_
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+from torch import nn
+
+from ..private import constant_when_compiled
+from .known import known
+
+#: F.max_pool2d and its like are closures that this module makes.
+MADE_BY = "torch._jit_internal"
+
+
+def is_stock_function(function: Any, module: str, name: str) -> bool:
+    if type(function) is BuiltinFunctionType:
+        return function.__name__ == name
+    if type(function) is not FunctionType or hasattr(function, "__wrapped__"):
+        return False
+    return function.__name__ == name and function.__globals__.get("__name__") in (module, MADE_BY)
+
+
+def is_stock_method(kind: type, name: str, defined_as: str) -> bool:
+    method = getattr(kind, name, None)
+    return any(
+        is_stock_function(method, base.__module__, defined_as)
+        and method.__qualname__ == f"{base.__qualname__}.{defined_as}"  # type: ignore[union-attr]
+        for base in kind.__mro__
+    )
+
+
+def judge(kind: type) -> tuple[list[str], list[tuple[Any, str]]]:
+    """What has been replaced, and the attributes that were looked at."""
+    entry = known(kind)
+    # Each method by its owner, its name, and the name under which it was defined.
+    methods = [(kind, "__call__", "_wrapped_call_impl"), (kind, "_call_impl", "_call_impl")]
+    methods += [(kind, name, name) for name in entry.methods]
+    if issubclass(kind, nn.Sequential):  # a container of ours stands for it
+        methods.append((nn.Sequential, "forward", "forward"))
+    methods = [method for method in methods if hasattr(*method[:2])]  # some releases of a package lack a helper
+    functions = [tuple(name.rsplit(".", 1)) for name in entry.functions]
+    replaced = [f"{owner.__name__}.{name}" for owner, name, first in methods if not is_stock_method(owner, name, first)]
+    for module, name in functions:
+        if not is_stock_function(getattr(sys.modules[module], name), module, name):
+            replaced.append(f"{module}.{name}")
+    return replaced, [method[:2] for method in methods] + [(sys.modules[module], name) for module, name in functions]
+
+
+class Verdicts:
+    """They hold for as long as each attribute that they rest on is the object that it was."""
+
+    def __init__(self) -> None:
+        self._replaced: dict[type, list[str]] = {}
+        self._looked_at: dict[tuple[Any, str], Any] = {}
+        self._columns: tuple[tuple[Any, ...], ...] = ((), (), ())  # the same as owners, names and values
+        self._lock = threading.Lock()
+
+    def hold(self) -> bool:
+        owners, names, values = self._columns
+        return all(map(is_, map(getattr, owners, names, repeat(None)), values))
+
+    def replaced(self, kind: type) -> list[str]:
+        with self._lock:
+            if kind not in self._replaced:
+                self._replaced[kind], attributes = judge(kind)
+                self._looked_at = {attribute: getattr(*attribute) for attribute in attributes} | self._looked_at
+                self._columns = (*zip(*self._looked_at, strict=True), tuple(self._looked_at.values()))
+            return self._replaced[kind]
+
+
+_verdicts = Verdicts()
+
+
+def current_verdicts() -> Verdicts:
+    """A new object whenever code that has been judged is replaced."""
+    global _verdicts
+    if not _verdicts.hold():
+        _verdicts = Verdicts()
+    return _verdicts
+
+
+@constant_when_compiled
+def why_not_stock(kind: type) -> str | None:
+    """For a class that `known` lists."""
+    replaced = current_verdicts().replaced(kind)
+    return f"{replaced[0]} has been replaced" if replaced else None
+
+
+_stock_forwards: dict[type, Any] = {}
+
+
+@constant_when_compiled
+def has_stock_forward(kind: Any) -> bool:
+    """A quicker test, for a container whose children are judged apart."""
+    if _stock_forwards.get(kind) is not kind.forward and is_stock_method(kind, "forward", "forward"):
+        _stock_forwards[kind] = kind.forward
+    return _stock_forwards.get(kind) is kind.forward

@@ -1,0 +1,139 @@
+"""Follows one call of a model for `explain`: its runs, and the convolutions that PyTorch computes."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from .. import private
+from ..kernels.primitives import pixels
+from ..kernels.recording import Call
+from ..ops.program import Program
+from ..ops.steps import Average, Conv, units
+from .advice import advice_for_run, why_outside
+from .runs import Run
+
+#: What a dispatch mode sees of a convolution. In inference mode they reach it undecomposed.
+CONVOLUTIONS = {"convolution", "_convolution", "cudnn_convolution_relu", "cudnn_convolution_add_relu"} | {
+    f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    run: str
+    kernels: tuple[str, ...]  # of the forward pass; empty if the run is not fused
+    reason: str | None
+    advice: str = ""  # what would fuse it
+    convolutions: tuple[str, ...] = ()  # those that PyTorch computed, by the name of the module that called it
+    flops: int = 0  # of its convolutions, as stock computes them
+    cudnn_flops: int = 0  # that its op's launches give to cuDNN
+
+
+def convolution_flops(name: str, arguments: Sequence[Any], out: Tensor) -> int:
+    x, weight = arguments[:2]
+    transposed = "transpose" in name or (name.endswith("convolution") and arguments[6])
+    return 2 * int((x if transposed else out).numel() * math.prod(weight.shape[1:]))
+
+
+def flops_by_run(program: Program, runs: int) -> list[int]:
+    """A transition counts at the size before its pool, where stock convolves."""
+    flops, before_pool = [0] * runs, {}
+    for outline in (op.outline for op in program.ops):
+        for step, x, out in zip(outline.steps, outline.values, outline.values[1:], strict=False):
+            if isinstance(step, Average) and step.size == 2:
+                before_pool[step.run] = x
+            count = pixels(before_pool.get(step.run, out).shape)
+            for conv in (unit for unit in units(step) if isinstance(unit, Conv)):
+                flops[step.run] += 2 * count * math.prod(outline.layouts[conv.weight].shape)
+    return flops
+
+
+def run_name(prefix: str, run: Run) -> str:
+    first, last = (".".join(filter(None, (prefix, part.name))) for part in (run.parts[0], run.parts[-1]))
+    parent = first.rpartition(".")[0]
+    return (first if first == last else f"{first} .. {last.removeprefix(parent).lstrip('.')}") or "(model)"
+
+
+class Survey(private.DispatchMode):
+    """A dispatch mode, and so it sees a convolution whether a module, a function or TorchScript calls it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.rows: list[Row] = []
+        self._names = {id(module): name.replace("._orig_mod", "") for name, module in model.named_modules()}
+        self._rows_by_module: dict[int, int] = {}  # of runs that have fallen back
+        self._in_program = False
+
+    def falls_back(self, container: nn.Module, runs: Sequence[Run], reason: str | None) -> None:
+        for run in runs if reason else ():
+            for part in run.parts:
+                inside = (container if part.module is None else part.module).modules()
+                self._rows_by_module |= dict.fromkeys(map(id, inside), len(self.rows))
+            self.rows.append(self._row(container, run, reason))
+
+    def serves(
+        self,
+        container: nn.Module,
+        runs: Sequence[Run],
+        program: Program,
+        reason: str | None,
+        call: Callable[[], Tensor],
+    ) -> Tensor:
+        self._in_program = True
+        try:
+            self._list(container, runs, program, reason)
+            return call()
+        finally:
+            self._in_program = False
+
+    def _row(self, container: nn.Module, run: Run, reason: str | None) -> Row:
+        name = run_name(self._names.get(id(container), ""), run)
+        return Row(name, run.description, (), reason, advice_for_run(reason) if reason else "")
+
+    def _list(self, container: nn.Module, runs: Sequence[Run], program: Program, reason: str | None) -> None:
+        kernels: list[list[str]] = [[] for _ in runs]
+        flops, cudnn_flops = flops_by_run(program, len(runs)), [0] * len(runs)
+        for op in () if reason else program.ops:
+            recording = program.backend.record(op.forward_schedule, op.input_layouts)
+            for work in (work for work in recording.work if work.label >= 0):
+                kernels[work.label].append(work.name)
+                if isinstance(work, Call):  # in a forward pass, one of cuDNN's convolutions
+                    out, weight = recording.buffers[work.result], work.views[1].layout
+                    cudnn_flops[work.label] += 2 * pixels(out.shape) * math.prod(weight.shape)
+        for i, run in enumerate(runs):
+            row = replace(self._row(container, run, reason), flops=flops[i], cudnn_flops=cudnn_flops[i])
+            if reason:
+                self.rows.append(replace(row, convolutions=(row.name,) if flops[i] else ()))
+            else:
+                self.rows.append(replace(row, kernels=tuple(kernels[i] or ["its neighbours' kernels"])))
+
+    def _callers(self) -> list[nn.Module]:
+        """The model's modules that are running, the innermost first. Hooks would tell too, but they stop fusion."""
+        frame = inspect.currentframe()
+        callers: list[Any] = []
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_name == "_call_impl" and id(module := frame.f_locals.get("self")) in self._names:
+                callers.append(module)
+        return callers
+
+    def _note(self, flops: int, weight: Tensor) -> None:
+        callers = self._callers()
+        name = (self._names[id(callers[0])] if callers else "") or "(model)"
+        index = self._rows_by_module.get(id(callers[0])) if callers else None
+        if index is None:
+            index = len(self.rows)
+            self.rows.append(Row(name, "conv", (), *why_outside(callers, weight)))
+        row = self.rows[index]
+        self.rows[index] = replace(row, convolutions=(*row.convolutions, name), flops=row.flops + flops)
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = operator(*args, **(kwargs or {}))
+        name = operator.overloadpacket.__name__
+        if name in CONVOLUTIONS and not self._in_program:
+            self._note(convolution_flops(name, args, out), args[1])
+        return out

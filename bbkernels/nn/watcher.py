@@ -1,0 +1,123 @@
+"""Remembers what was read of modules, so that one quick pass can tell whether any of it has changed."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain, repeat
+from operator import contains, is_
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from ..private import has_global_hooks
+from .reader import HOOKS, Children, Reader
+from .stock import Verdicts, current_verdicts
+
+
+@dataclass
+class Reads:
+    """What was read of one module. A dictionary is the module's own, or a registry of its tensors."""
+
+    present: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = field(default_factory=dict)
+    absent: dict[tuple[int, str], tuple[dict[str, Any], str]] = field(default_factory=dict)
+    kind: list[tuple[nn.Module, type]] = field(default_factory=list)
+    hooks: list[tuple[Any, bool]] = field(default_factory=list)  # each registry, and whether it had any
+    family: list[tuple[dict[str, Any], Children]] = field(default_factory=list)
+
+
+def columns(rows: Iterable[tuple[Any, ...]], count: int) -> list[tuple[Any, ...]]:
+    return list(zip(*rows, strict=True)) or [()] * count
+
+
+class Snapshot:
+    """The reads of some modules. It is checked on every call, so it keeps them in columns for `map`.
+
+    Everything is compared by identity, since a module may define `==` as it likes.
+    """
+
+    def __init__(self, modules: list[Reads], global_hooks: bool, verdicts: Verdicts) -> None:
+        self._global_hooks, self._verdicts = global_hooks, verdicts
+        self._owners, self._keys, self._values = columns((row for one in modules for row in one.present.values()), 3)
+        self._lacking, self._absent_keys = columns((row for one in modules for row in one.absent.values()), 2)
+        self._modules, self._kinds = columns((row for one in modules for row in one.kind), 2)
+        hooks = [row for one in modules for row in one.hooks]
+        self._empty_hooks = [registry for registry, had_any in hooks if not had_any]
+        self._other_hooks = [registry for registry, had_any in hooks if had_any]
+        self._families, members = columns((row for one in modules for row in one.family), 2)
+        self._live_children = [family.values() for family in self._families]
+        self._sizes = list(map(len, members))
+        self._names = [name for children in members for name, _ in children]
+        self._children = [child for children in members for _, child in children]
+
+    def unchanged(self) -> bool:
+        return (
+            all(map(is_, map(dict.get, self._owners, self._keys, repeat(self)), self._values))
+            and not any(map(contains, self._lacking, self._absent_keys))
+            and all(map(is_, map(type, self._modules), self._kinds))
+            and not any(self._empty_hooks)
+            and all(self._other_hooks)
+            and list(map(len, self._families)) == self._sizes
+            and list(chain.from_iterable(self._families)) == self._names
+            and all(map(is_, chain.from_iterable(self._live_children), self._children))
+            and has_global_hooks() == self._global_hooks
+            and current_verdicts() is self._verdicts
+        )
+
+
+class Watcher(Reader):
+    def __init__(self) -> None:
+        self._reads: dict[int, Reads] = defaultdict(Reads)  # by the module's id
+        self._global_hooks, self._verdicts = has_global_hooks(), current_verdicts()
+
+    def snapshot(self, left_out: set[int]) -> Snapshot:
+        """Of all that was read, except of the modules with those ids."""
+        kept = [reads for module, reads in self._reads.items() if module not in left_out]
+        return Snapshot(kept, self._global_hooks, self._verdicts)
+
+    def _watch(self, module: nn.Module, owner: dict[str, Any], key: str) -> Any:
+        reads = self._reads[id(module)]
+        if key in owner:
+            reads.present[id(owner), key] = owner, key, owner[key]
+        else:
+            reads.absent[id(owner), key] = owner, key
+        return owner.get(key)
+
+    def kind(self, module: nn.Module) -> type:
+        self._reads[id(module)].kind = [(module, type(module))]
+        return type(module)
+
+    def get(self, module: nn.Module, name: str) -> Any:
+        self._watch(module, module.__dict__, name)
+        return super().get(module, name)
+
+    def _plain(self, value: Any) -> Any:
+        # Dynamo takes NumPy's scalars for tensors, so only here can they count as numbers.
+        return super()._plain(value.item() if isinstance(value, np.generic) else value)
+
+    def has_own(self, module: nn.Module, name: str) -> bool:
+        self._watch(module, module.__dict__, name)
+        return super().has_own(module, name)
+
+    def hooked(self, module: nn.Module) -> bool:
+        registries = [self.get(module, name) for name in HOOKS]
+        self._reads[id(module)].hooks = [(registry, bool(registry)) for registry in registries]
+        return super().hooked(module)
+
+    def children(self, module: nn.Module) -> Children:
+        children = super().children(module)
+        self._reads[id(module)].family = [(module._modules, children)]
+        return children
+
+    def tensor(self, module: nn.Module, name: str) -> Tensor | None:
+        """Only its absence is watched. Tensors themselves are fetched on every call."""
+        owner, _ = self.source(module, name)
+        tensor: Tensor | None = owner.get(name)
+        return self._watch(module, owner, name) if tensor is None else tensor
+
+    def source(self, module: nn.Module, name: str) -> tuple[Any, str]:
+        # DataParallel and FSDP leave weights as plain attributes, which hide any registered one.
+        for registry in ("_parameters", "_buffers"):
+            if name in module.__dict__[registry] and not self.has_own(module, name):
+                return self._watch(module, module.__dict__, registry), name
+        return module.__dict__, name

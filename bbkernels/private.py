@@ -1,0 +1,72 @@
+"""Every name of PyTorch's that we use and that is not public API.
+
+If a release of PyTorch drops one, the package still imports, and every run falls back with that reason.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_missing: list[str] = []
+
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (AttributeError, ImportError):
+        _missing.append(name.replace(":", "."))
+        return None
+
+
+TensorGuards = _find("torch._C._dynamo.guards:TensorGuards")
+functorch_is_active = _find("torch._C:_are_functorch_transforms_active")
+is_legacy_batched = _find("torch._C:_functorch.is_legacy_batchedtensor")
+count_dispatch_modes = _find("torch._C:_len_torch_dispatch_stack")
+count_function_modes = _find("torch._C:_len_torch_function_stack")
+function_modes = _find("torch.overrides:_get_current_function_mode_stack")
+DefaultDeviceMode = _find("torch.utils._device:DeviceContext")
+DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode") or object
+current_stream: Any = _find("torch._C:_cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
+
+# These change as a program runs, so the functions below read them afresh.
+_find("torch.compiler:_is_exporting_flag")
+_find("torch.autograd.forward_ad:_current_level")
+_find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
+for _hooks in ("forward_pre", "forward", "backward_pre", "backward"):
+    _find(f"torch.nn.modules.module:_global_{_hooks}_hooks")
+
+#: None, unless one of the names above is gone. Nothing else in this file may be used then.
+WHY_UNSUPPORTED = f"torch {torch.__version__} lacks {_missing[0]}, which bbkernels needs" if _missing else None
+
+
+def is_exporting() -> bool:
+    # Not torch.compiler.is_exporting(), which Dynamo 2.11 takes to be true under torch.compile as well.
+    return torch.compiler._is_exporting_flag
+
+
+def is_fx_tracing() -> bool:
+    return not torch.compiler.is_dynamo_compiling() and torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
+def is_transforming() -> bool:
+    """Whether torch.func or forward-mode AD is at work."""
+    return bool(functorch_is_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+def has_global_hooks() -> bool:
+    state = torch.nn.modules.module
+    return bool(
+        state._global_forward_pre_hooks
+        or state._global_forward_hooks
+        or state._global_backward_pre_hooks
+        or state._global_backward_hooks
+    )
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
