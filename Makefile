@@ -11,10 +11,9 @@ HAS_GPU = $(shell $(BIN)/python -c 'import torch; print("yes" * torch.cuda.is_av
 
 # $(call simulated,CHIP,MARKERS) runs tests in the simulator, if there is an nvcc to build it.
 simulated = $(if $(NVCC),$(BIN)/python -m simulator --chip $(1) $(PYTEST) -m '$(2)')
-# What the simulator runs, the interpreter need not.
-UNSIMULATED = $(if $(NVCC),and not (core and interpreted))
-# All that depends on the chip.
-KERNEL_TESTS = (core or compiled or primitive) and not slow
+# Without a GPU the simulator takes its place. Triton's interpreter is then left with the Triton primitives.
+STANDS_IN = $(if $(HAS_GPU),,$(NVCC))
+CHIP_TESTS = core or compiled or kernels
 
 .PHONY: demo test test-all test-chips test-oldest lint format sanitize benchmark
 
@@ -23,16 +22,16 @@ $(VENV)/installed: $(SOURCES)
 	$(BIN)/pip install --quiet --editable '.[test]' $(PINS)
 	touch $@
 
-demo: ON_A_GPU = $(BIN)/python $(if $(HAS_GPU),,$(if $(NVCC),-m simulator))
+demo: ON_A_GPU = $(BIN)/python $(if $(STANDS_IN),-m simulator)
 demo: $(VENV)/installed
 	$(ON_A_GPU) -m bbkernels info
 	$(ON_A_GPU) -m bbkernels verify
 	$(ON_A_GPU) -m bbkernels bench
 
 test: $(VENV)/installed
-	$(BIN)/python $(PYTEST) -m 'not slow $(UNSIMULATED)'
-	$(call simulated,90,core and not slow)
-	$(call simulated,89,core and not slow and not simulator)
+	$(BIN)/python $(PYTEST) -m 'not slow $(if $(STANDS_IN),and kernels and not core)'
+	$(call simulated,90,not slow and (core or not kernels))
+	$(call simulated,89,core and not simulator)
 
 # Also other people's packages, installs, planted faults, the benchmarks' rehearsal, and the two targets below.
 test-all: $(VENV)/installed
@@ -41,10 +40,10 @@ test-all: $(VENV)/installed
 	$(MAKE) test-chips test-oldest
 
 test-chips: $(VENV)/installed
-	$(call simulated,90,$(KERNEL_TESTS))
-	$(call simulated,89,$(KERNEL_TESTS) and not simulator)
-	$(call simulated,80,$(KERNEL_TESTS) and not simulator)
-	$(call simulated,120,$(KERNEL_TESTS) and not simulator)
+	$(call simulated,90,not slow or kernels)
+	$(call simulated,89,($(CHIP_TESTS)) and not simulator)
+	$(call simulated,80,($(CHIP_TESTS)) and not simulator)
+	$(call simulated,120,($(CHIP_TESTS)) and not simulator)
 
 # torch 2.11 comes with Triton 3.6, whose interpreter needs the older NumPy.
 test-oldest:

@@ -1,4 +1,4 @@
-"""Every name of PyTorch's that we use and that is not public API.
+"""The functions and flags of PyTorch's that we use and that are not public API.
 
 If a release of PyTorch drops one, the package still imports, and every run falls back with that reason.
 """
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _missing: list[str] = []
@@ -29,12 +30,12 @@ count_function_modes = _find("torch._C:_len_torch_function_stack")
 function_modes = _find("torch.overrides:_get_current_function_mode_stack")
 DefaultDeviceMode = _find("torch.utils._device:DeviceContext")
 DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode") or object
+_is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
 current_stream: Any = _find("torch._C:_cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
 
 # These change as a program runs, so the functions below read them afresh.
 _find("torch.compiler:_is_exporting_flag")
 _find("torch.autograd.forward_ad:_current_level")
-_find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
 for _hooks in ("forward_pre", "forward", "backward_pre", "backward"):
     _find(f"torch.nn.modules.module:_global_{_hooks}_hooks")
 
@@ -48,7 +49,7 @@ def is_exporting() -> bool:
 
 
 def is_fx_tracing() -> bool:
-    return not torch.compiler.is_dynamo_compiling() and torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    return not is_dynamo_compiling() and _is_fx_tracing()
 
 
 def is_transforming() -> bool:

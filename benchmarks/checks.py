@@ -13,7 +13,7 @@ from .rehearsal import rehearsing
 from .store import ROOT
 
 #: In a rehearsal, only the tests with one of these in their names.
-REHEARSED = "transition or cudnns_fused_relu"
+REHEARSED = "transition or cudnns_fused_relu or default_device"
 
 
 def run_tests(markers: str, processes: int) -> Figures:

@@ -21,17 +21,14 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m selects by these markers
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not ON_GPU:
             item.add_marker(pytest.mark.skip("needs a GPU"))
         if item.get_closest_marker("simulator") and (ON_GPU or not COMPILED):
             item.add_marker(pytest.mark.skip("needs `python -m simulator`"))
-        if not COMPILED:
-            item.add_marker("interpreted")
-            if item.get_closest_marker("compiled"):
-                item.add_marker(pytest.mark.skip("needs a GPU or `python -m simulator`"))
+        if item.get_closest_marker("compiled") and not COMPILED:
+            item.add_marker(pytest.mark.skip("needs a GPU or `python -m simulator`"))
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,18 @@ import copy
 
 import pytest
 import torch
-from helpers import DEVICE, ON_GPU, assert_accurate, every_dtype, randn, small_densenet, small_vgg, stock, trained
+from helpers import (
+    DEVICE,
+    DTYPES,
+    ON_GPU,
+    assert_accurate,
+    every_dtype,
+    randn,
+    small_densenet,
+    small_vgg,
+    stock,
+    trained,
+)
 from torch import nn
 
 import bbkernels
@@ -36,7 +47,21 @@ if ON_GPU:
         "vgg-16": (lambda: trained(bbkernels.make_layers("D")), (4, 3, 224, 224)),
         "vgg-13-bn": (lambda: trained(bbkernels.make_layers("B", batch_norm=True)), (4, 3, 96, 125)),
     }
-every_network = pytest.mark.parametrize("network", [pytest.param(name, marks=pytest.mark.core) for name in NETWORKS])
+CHIEF = ("densenet", "vgg-bn")
+
+
+def case(*values, core):
+    """Each costs seconds of compiling, so without a GPU `make test` takes only the core."""
+    marks = [pytest.mark.core] if core else [] if ON_GPU else [pytest.mark.slow]
+    name = "-".join(str(value).removeprefix("torch.") for value in values)
+    return pytest.param(*values, id=name, marks=[pytest.mark.kernels, *marks])
+
+
+every_network = pytest.mark.parametrize("network", [case(name, core=name in CHIEF) for name in NETWORKS])
+every_network_and_dtype = pytest.mark.parametrize(
+    ("network", "dtype"),
+    [case(name, dtype, core=name in CHIEF or dtype == torch.bfloat16) for name in NETWORKS for dtype in DTYPES],
+)
 
 
 def with_dead_channels(model):
@@ -46,15 +71,13 @@ def with_dead_channels(model):
     return model
 
 
-@every_network
-@every_dtype
+@every_network_and_dtype
 def test_training_under_autocast(network, dtype):
     build, shape = NETWORKS[network]
     assert_accurate(with_dead_channels(build()), randn(*shape).requires_grad_(), dtype)
 
 
-@every_network
-@every_dtype
+@every_network_and_dtype
 def test_inference_in_the_models_own_dtype(network, dtype):
     build, shape = NETWORKS[network]
     model = build().eval().to(dtype=dtype, memory_format=torch.channels_last)
@@ -79,6 +102,15 @@ def test_frozen_weights_with_an_input_gradient(network):
 def test_full_float32_when_tf32_is_off(network, no_tf32):
     build, shape = NETWORKS[network]
     assert_accurate(build(), randn(*shape).requires_grad_())
+
+
+@pytest.mark.compiled
+@pytest.mark.core
+def test_a_read_of_the_last_pixels_spare_channels_stays_inside_the_buffer():
+    """The simulator checks bounds to the byte."""
+    assert_accurate(
+        small_densenet(growth_rate=1, block_config=(2,), num_init_features=5), randn(2, 3, 16, 16), torch.float16
+    )
 
 
 @every_dtype
@@ -167,6 +199,7 @@ def test_the_correction_of_batch_statistics_is_not_rounded_away():
     assert channel_sums <= 2
 
 
+@pytest.mark.slow
 def test_rounding_to_nearest_would_fail_that_test(reference_primitives, monkeypatch, fresh_programs):
     monkeypatch.setattr(reference, "round_stochastically", lambda value, *_: value)
     assert max(rounding_errors(24)) > 2

@@ -101,7 +101,7 @@ def test_the_extension_declines_a_driver_before_550():
 @pytest.mark.core
 def test_a_chip_that_triton_does_not_know(monkeypatch, no_tf32):
     monkeypatch.setattr(dispatch, "chip_of", lambda _: backend.Chip(119, 8, 101376))
-    with pytest.raises(bbkernels.FusionError, match="119"):
+    with pytest.raises(bbkernels.FusionError, match="does not know sm_119"):
         conv_relu()(small_image())
     with bbkernels.fusion("auto"):
         assert_like_stock(conv_relu(), small_image())

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from compile_for import CHIPS
-from helpers import DEVICE, ON_GPU, assert_accurate, every_dtype, kernels_of, randn, results, small_densenet, trained
+from helpers import DEVICE, DTYPES, ON_GPU, assert_accurate, kernels_of, randn, results, small_densenet, trained
 
 import bbkernels
 from bbkernels.cli.accuracy import relative_error
@@ -94,7 +94,7 @@ def test_hopper_kernels_serve_a_hopper(model):
 
 
 @pytest.mark.compiled
-@every_dtype
+@pytest.mark.parametrize("dtype", DTYPES if ON_GPU else [torch.bfloat16], ids=str)
 def test_the_ptx_for_sm_80_runs_on_any_newer_gpu(model, dtype, monkeypatch, fresh_programs):
     """The driver compiles the PTX, so one newer GPU can check the code and the tiles that an A100 gets."""
     real = gpu_of(DEVICE)

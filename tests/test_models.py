@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from torch import nn
 import bbkernels
 from bbkernels.cli.accuracy import projection
 from bbkernels.cli.bench import saved_bytes
+from bbkernels.kernels.gpu import SUPPLIER_VARIABLE
 from bbkernels.nn import BNReLUConv2d, DenseBlock, Transition
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
@@ -284,7 +286,9 @@ model, x = bbkernels.DenseNet(4, (2,), 8, memory_efficient=True), torch.randn(2,
 model(x).sum().backward()
 print(bbkernels.explain(model, x))
 """
-    assert "Triton is not installed" in subprocess.check_output([sys.executable, "-c", program], text=True)
+    environment = os.environ | {SUPPLIER_VARIABLE: ""}  # the simulator needs Triton
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert "Triton is not installed" in printed
 
 
 def test_a_first_call_does_not_import_pytorchs_compiler():

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from helpers import COMPILED, DEVICE, DTYPES, randn
+from helpers import COMPILED, DEVICE, DTYPES, ON_GPU, randn
 
 from bbkernels.cli.accuracy import floor_of, relative_error
 from bbkernels.kernels import hopper_rules, tiles
@@ -28,7 +28,7 @@ from bbkernels.kernels.primitives import (
 from bbkernels.kernels.recording import Layout
 from bbkernels.kernels.tally import kernels_run
 
-pytestmark = pytest.mark.primitive
+pytestmark = pytest.mark.kernels
 CHIP = chip_of(DEVICE)
 RULES = (
     "conv",
@@ -98,7 +98,8 @@ class Subject:
             assert self.name == "cudnn" or torch.equal(got[written], again[name][written]), f"{name} does not repeat"
 
 
-def subjects(*names):
+def subjects(*names, large=False):
+    """Without a GPU, `make test` runs the Hopper kernels on `large` images in one dtype only."""
     cases = []
     # Asked to repeat, cuDNN gets only plain convolutions, which any device has.
     for name in [*names, *["cudnn deterministic"] * ("cudnn" in names)]:
@@ -106,7 +107,9 @@ def subjects(*names):
             cases.append(pytest.param(None, id=name, marks=pytest.mark.skip(f"no {name} here")))
             continue
         for dtype in DTYPES[1:] if "hopper" in name else DTYPES:
-            marks = [pytest.mark.core] if "hopper" in name else []
+            marks = []
+            if "hopper" in name:
+                marks = [pytest.mark.slow if large and dtype == torch.float16 and not ON_GPU else pytest.mark.core]
             cases.append(pytest.param(Subject(name, dtype), id=f"{name}-{str(dtype)[6:]}", marks=marks))
         for math in ("tf32", "tf32x3") if COMPILED and "hopper" not in name else ():
             cases.append(pytest.param(Subject(name, torch.float32, math), id=f"{name}-{math}"))
@@ -205,7 +208,7 @@ def test_nan_reaches_exactly_the_outputs_whose_window_holds_it(subject, inputs, 
     check_conv(subject, (2, inputs, 12, 14), outputs, size, mode, 0, 2 if size == 7 else 1, poison=True)
 
 
-@subjects("hopper")
+@subjects("hopper", large=True)
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1), (3, 7, 7), (5, 14, 14), (40, 28, 28), (9, 56, 56), (2, 13, 117), (1, 300, 2)]
 )
@@ -214,7 +217,7 @@ def test_dense_convs_of_any_size(subject, shape, inputs, outputs, size):
     check_conv(subject, (shape[0], inputs, *shape[1:]), outputs, size, "norm measure")
 
 
-@subjects("hopper", "cudnn")
+@subjects("hopper", "cudnn", large=True)
 @pytest.mark.parametrize(
     ("shape", "outputs", "mode", "margin"),
     [
@@ -263,7 +266,7 @@ def test_whole_dense_layer(subject, shape):
     check_stack(subject, shape, [(128, 1), (32, 3)], None, expected="hopper_dense_layer")
 
 
-@subjects("hopper")
+@subjects("hopper", large=True)
 @pytest.mark.parametrize(
     "shape", [(70, 992, 14, 14), (40, 160, 28, 28), (9, 64, 56, 56), (2, 72, 130, 117), (1, 64, 3, 9000)]
 )
@@ -283,7 +286,7 @@ def test_first_vgg_stage(subject, shape):
     check_stack(subject, shape, [(64, 3), (64, 3)], 2, norm=False)
 
 
-@subjects("hopper")
+@subjects("hopper", large=True)
 def test_first_stages_over_many_tiles(subject):
     check_stack(subject, (12, 3, 97, 120), [(64, 3), (64, 3)], 2, norm=False)
     check_stack(subject, (60, 3, 224, 224), [(64, 7)], 3)
@@ -344,7 +347,7 @@ def test_conv_backward(subject, shape, outputs, size, mode, margin, stride):
     check_conv_backward(subject, shape, outputs, size, mode, margin, stride)
 
 
-@subjects("hopper")
+@subjects("hopper", large=True)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 7, 7), (2, 13, 117), (25, 56, 56)])
 @pytest.mark.parametrize(
     ("inputs", "outputs", "size", "mode"),
@@ -354,7 +357,7 @@ def test_dense_backward_of_any_size(subject, shape, inputs, outputs, size, mode)
     check_conv_backward(subject, (shape[0], inputs, *shape[1:]), outputs, size, f"norm {mode}")
 
 
-@subjects("hopper", "cudnn")
+@subjects("hopper", "cudnn", large=True)
 @pytest.mark.parametrize(
     ("shape", "outputs", "mode"),
     [((3, 64, 33, 19), 64, "relu"), ((9, 64, 48, 56), 128, ""), ((7, 128, 64, 40), 128, "norm")],

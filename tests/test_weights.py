@@ -172,7 +172,6 @@ def test_the_pretrained_model_sees_an_egyptian_cat(name, score):
     assert best.item() == pytest.approx(score, abs=0.002)
 
 
-@pytest.mark.core
 @pytest.mark.download
 @pytest.mark.parametrize("training", [False, True])
 def test_accuracy_with_trained_weights(training):

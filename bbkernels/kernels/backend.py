@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -67,8 +68,9 @@ class Precision(NamedTuple):
     @staticmethod
     def of(x: Tensor) -> "Precision":
         """What PyTorch's settings ask of a convolution on `x`."""
-        autocast = x.dtype != torch.float64 and torch.is_autocast_enabled(x.device.type)
-        return Precision.now(torch.get_autocast_dtype(x.device.type) if autocast else x.dtype, autocast)
+        dtype, kind = x.dtype, x.device.type
+        autocast = dtype != torch.float64 and torch.is_autocast_enabled(kind)
+        return Precision.now(torch.get_autocast_dtype(kind) if autocast else dtype, autocast)
 
     @staticmethod
     def now(dtype: torch.dtype, autocast: bool) -> "Precision":
@@ -93,7 +95,11 @@ class Backend:
     separate_outputs: bool = False  # no two may share memory
 
     def current(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
+        return torch.cuda.device(self._cuda_index)
+
+    @cached_property
+    def _cuda_index(self) -> int:
+        return self.device.index if self.device.type == "cuda" else -1
 
     def record(self, schedule: Schedule, inputs: Sequence[Layout], shrinks: Counter[Any] | None = None) -> Recording:
         """`shrinks` says how often to shrink the rules' tiles, by a kernel's name and its problem."""

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import subprocess
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.compiler import ASTSource, CompiledKernel
 
 from .chip import Chip
@@ -113,7 +115,16 @@ def by_path(tree: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, 
         yield path, tree
 
 
+@functools.cache
+def triton_knows(capability: int) -> bool:
+    """Asked first, since for a chip that it does not know LLVM can abort the whole process."""
+    usage = subprocess.run([get_ptxas(capability).path, "--help"], capture_output=True, text=True, check=True).stdout
+    return f"'{sm_arch_from_capability(capability)}'" in usage
+
+
 def build(variant: Variant) -> CompiledKernel:
+    if not triton_knows(variant.capability):
+        raise RuntimeError(f"Triton {triton.__version__} does not know sm_{variant.capability}; a later one may")
     names, kinds = variant.kernel.arg_names, dict(by_path(variant.kinds))
     types = map_leaves(lambda leaf: leaf.type, variant.kinds)
     signature = dict.fromkeys(names, "constexpr") | dict(zip(names, types, strict=False))

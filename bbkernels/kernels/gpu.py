@@ -23,6 +23,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETER_DTYPES = (torch.float16, torch.float32)
 #: Names a function, as "module:function", that returns a `Gpu` to serve CPU tensors. Child processes inherit it.
 SUPPLIER_VARIABLE = "BBKERNELS_CPU_STAND_IN"
+_served: set[tuple[torch.device, torch.dtype]] = set()
 
 
 @dataclass(eq=False)
@@ -91,6 +92,15 @@ def chip_of(device: torch.device) -> Chip:
 @constant_when_compiled
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernels cannot compute in `dtype` on `device`, or None if they can."""
+    if (device, dtype) in _served:
+        return None
+    reason = _find_obstacle(device, dtype)
+    if reason is None:
+        _served.add((device, dtype))
+    return reason
+
+
+def _find_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float16, torch.bfloat16, torch.float32):
         return f"the kernels take float16, bfloat16 and float32, not {dtype}"
     if not HAS_TRITON:

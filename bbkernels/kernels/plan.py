@@ -139,6 +139,8 @@ class Plan:
             return positions.get(view.buffer, len(shared)), offsets.get(view.buffer, 0) + view.byte_offset
 
         launcher = launcher_for(launches, place, self._chip, self.device)
+        if not private:
+            return lambda buffers: launcher(list(map(buffers.__getitem__, shared)))
         arena, device = Layout((ceil_div(total, 8),), (1,), torch.int64), self.device
         return lambda buffers: launcher([*map(buffers.__getitem__, shared), arena.empty(device)])
 

@@ -171,10 +171,9 @@ def aligned(channels: int) -> int:
     return (channels + 7) // 8 * 8
 
 
-def channels_last_strides(shape: tuple[int, ...], padded: bool = False) -> tuple[int, ...]:
+def channels_last_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     _, channels, height, width = shape
-    pitch = aligned(channels) if padded else channels
-    return height * width * pitch, 1, width * pitch, pitch
+    return height * width * channels, 1, width * channels, channels
 
 
 def window_of(size: int, shape: tuple[int, ...]) -> tuple[int, int]:
@@ -197,8 +196,8 @@ class Primitives(ABC):
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Uninitialized memory."""
 
-    def image(self, shape: tuple[int, ...], dtype: torch.dtype | None = None, padded: bool = False) -> Tensor:
-        return self.allocate(shape, channels_last_strides(shape, padded), dtype or self.dtype)
+    def image(self, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        return self.allocate(shape, channels_last_strides(shape), dtype or self.dtype)
 
     def table(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.allocate(shape, contiguous_strides(shape), dtype or self.exact)

@@ -19,5 +19,6 @@ def kernels_run() -> Iterator[Counter[str]]:
 
 
 def note(kernels: Sequence[str]) -> None:
-    for tally in list(_tallies.values()):
-        tally.update(kernels)
+    if _tallies:
+        for tally in list(_tallies.values()):
+            tally.update(kernels)

@@ -89,7 +89,7 @@ class DenseNet(nn.Module):
             ):
                 # The memo is kept in `features`, so that it goes if they are replaced.
                 stage = Stage(self.features, "with the head", self._with_head, dispatch.find_any)
-                return dispatch.formatted(*dispatch.run_stage(self, stage, self._with_head(), x))
+                return dispatch.formatted(*dispatch.Call(self).stage(stage, self._with_head(), x))
         return F.adaptive_avg_pool2d(F.relu(self.features(x), inplace=True), (1, 1))
 
 

@@ -6,18 +6,19 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .. import private
-from ..kernels.backend import Backend, Precision
+from ..kernels.backend import Precision
 from ..kernels.gpu import chip_of, is_gpu, why_no_kernels
 from ..mode import current_mode, refuse
 from ..ops import library
+from ..ops.cache import facts_of
 from ..ops.program import Program
-from ..ops.shapes import Described
 from .chain import Chain
 from .known import BLOCK, known
-from .memo import Reading, Stage
+from .memo import Stage
 from .obstacles import being_traced, why_not_input, why_not_tensors
 from .reader import Children, Reader
 from .runs import Part, Run, block_run, find_runs
@@ -45,10 +46,6 @@ class Observer(Protocol):
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
 
-def current_observer() -> Observer | None:
-    return None if torch.compiler.is_dynamo_compiling() else observer.get()
-
-
 def call_stock(run: Run, x: Any, stock: Callable[[Any], Any] | None) -> Any:
     for part in run.parts:
         if part.role == BLOCK:
@@ -66,12 +63,17 @@ class Call:
     """One call of a container. `stock` stands in for its children if it is a dense block."""
 
     def __init__(self, container: nn.Module, stock: Callable[[Any], Any] | None = None) -> None:
-        self.container, self.stock, self.observer = container, stock, current_observer()
+        self.container, self.stock = container, stock
+        self.observer = None if is_dynamo_compiling() else observer.get()
+
+    def warns(self, x: Any) -> bool:
+        """Of a fallback. `explain` tells of it in its own way."""
+        return self.observer is None and on_gpu(x)
 
     def _refuse(self, runs: Sequence[Run], reason: str | None, x: Any) -> None:
         if reason:
             name = runs[0].parts[0].name or type(self.container).__name__
-            refuse(f"{name} ({runs[0].description})", reason, on_gpu(x) and self.observer is None)
+            refuse(f"{name} ({runs[0].description})", reason, self.warns(x))
 
     def fall_back(self, runs: Sequence[Run], reason: str | None, x: Any) -> Any:
         self._refuse(runs, reason, x)
@@ -81,9 +83,12 @@ class Call:
             x = call_stock(run, x, self.stock)
         return x
 
-    def stage(self, stage: Stage, reading: Reading, x: Any, owed: Format = None) -> tuple[Any, Format]:
-        """The output, and the memory format that it is still owed. So may the input be."""
-        index, last_done = 0, None
+    def stage(self, stage: Stage, children: Children, x: Any, owed: Format = None) -> tuple[Any, Format]:
+        """The output, and the memory format that it is still owed. So may the input be.
+
+        `children` is what `stage.children` would give.
+        """
+        reading, index, last_done = stage.reading(children), 0, None
         while index < len(reading.segments):
             segment = reading.segments[index]
             tensors = segment.tensors() if isinstance(segment, Chain) else []
@@ -95,7 +100,7 @@ class Call:
                 x, owed = self.fall_back([segment], segment.reason, formatted(x, owed)), None
             elif (reason := why_not_input(x, int(self.observer is not None))) or x.shape[0] == 0:
                 x, owed = self.fall_back(segment.runs, reason, formatted(x, owed)), None
-            elif type(x) is not Tensor and not torch.compiler.is_dynamo_compiling():
+            elif type(x) is not Tensor and not is_dynamo_compiling():
                 x, owed = self._through_subclass(formatted(x, owed), segment), None
             else:
                 x, owed = self._chain(segment, tensors, x, owed)
@@ -109,10 +114,10 @@ class Call:
         return formatted(*self._chain(chain, chain.tensors(), x, None))
 
     def _chain(self, chain: Chain, tensors: list[Tensor], x: Tensor, owed: Format) -> tuple[Tensor, Format]:
-        precision, compiling = Precision.of(x), torch.compiler.is_dynamo_compiling()
+        device, precision, compiling = x.device, Precision.of(x), is_dynamo_compiling()
         signature = None if compiling else chain.signer.remembered(tensors)
         reason = None if signature else why_not_tensors(chain, tensors)
-        no_kernels = why_no_kernels(x.device, precision.dtype)
+        no_kernels = why_no_kernels(device, precision.dtype)
         if reason or (no_kernels and (compiling or not chain.recomputes)):
             return self.fall_back(chain.runs, reason or no_kernels, formatted(x, owed)), None
         if compiling:
@@ -120,11 +125,14 @@ class Call:
             chain.count_batch()
             return out, None
 
-        on_reference = no_kernels and f"{no_kernels}, so the shared buffer runs on PyTorch's operators"
-        self._refuse(chain.runs, on_reference, x)
-        backend = Backend(x.device, precision, None if no_kernels else chip_of(x.device))
+        chip, on_reference = None, None
+        if no_kernels:
+            on_reference = f"{no_kernels}, so the shared buffer runs on PyTorch's operators"
+            self._refuse(chain.runs, on_reference, x)
+        else:
+            chip = chip_of(device)
         signature = signature or chain.signer.sign(tensors)
-        program = chain.programs.find(signature, Described.of(x), backend, torch.is_grad_enabled())
+        program = chain.programs.find(signature, facts_of(x), precision, chip, torch.is_grad_enabled())
         if reason := program.why_unprepared():
             return self.fall_back(chain.runs, reason, formatted(x, owed)), None
         momenta = chain.momenta()
@@ -156,24 +164,12 @@ def find_any(children: Children, reader: Reader) -> list[Run]:
     return find_runs(children, False, reader)
 
 
-def find_whole(children: Children, reader: Reader) -> list[Run]:
-    return find_runs(children, True, reader)
-
-
-def run_stage(
-    container: nn.Module, stage: Stage, children: Children, x: Any, owed: Format = None
-) -> tuple[Any, Format]:
-    """`children` is what `stage.children` would give."""
-    return Call(container).stage(stage, stage.reading(children), x, owed)
-
-
 def sequential_is_replaced(container: nn.Module, x: Any) -> bool:
     """Our sequences stand for nn.Sequential, so they obey a patch of its `forward`."""
     if has_stock_forward(nn.Sequential):
         return False
     if current_mode() != "off":
-        warn = on_gpu(x) and current_observer() is None
-        refuse(type(container).__name__, "Sequential.forward has been replaced", warn)
+        refuse(type(container).__name__, "Sequential.forward has been replaced", Call(container).warns(x))
     return True
 
 
@@ -181,8 +177,10 @@ def run_sequence(container: Any, x: Any) -> Any:
     def children() -> Children:
         return list(container._modules.items())
 
-    stage = Stage(container, "", children, find_whole if known(type(container)).kind == "unit" else find_any)
-    return formatted(*run_stage(container, stage, children(), x))
+    def find(remaining: Children, reader: Reader) -> list[Run]:
+        return find_runs(remaining, known(type(container)).kind == "unit", reader)
+
+    return formatted(*Call(container).stage(Stage(container, "", children, find), children(), x))
 
 
 def run_block(block: Any, x: Any, concatenates: bool) -> Any:
@@ -194,4 +192,4 @@ def run_block(block: Any, x: Any, concatenates: bool) -> Any:
         return [block_run(Part(BLOCK, "", None), layers, concatenates, reader)]
 
     stage = Stage(block, "", children, find)
-    return formatted(*Call(block, block.stock_forward).stage(stage, stage.reading(children()), x))
+    return formatted(*Call(block, block.stock_forward).stage(stage, children(), x))

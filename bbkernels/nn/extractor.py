@@ -15,15 +15,21 @@ from .runs import named
 from .stock import has_stock_forward
 
 
-def containers_of(names: list[str]) -> set[str]:
-    return {name.rsplit(".", depth)[0] for name in names for depth in range(1, name.count(".") + 1)}
+def containers_of(names: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for name in names:
+        while name := name.rpartition(".")[0]:
+            found.add(name)
+    return found
 
 
 def never_writes_its_input(module: nn.Module) -> bool:
+    if type(module) in LEAF_ROLES:
+        return LEAF_ROLES[type(module)] != RELU
     kind = known(type(module)).kind
     if kind in ("sequence", "unit"):
         return any(map(never_writes_its_input, list(module.children())[:1]))
-    return kind in ("block", "norm_act") or LEAF_ROLES.get(type(module), RELU) != RELU
+    return kind in ("block", "norm_act")
 
 
 def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple[str, nn.Module | None]]:
@@ -65,10 +71,12 @@ class FeatureExtractor(nn.Module):
     def _stages(self) -> list[tuple[str, Children]]:
         stages: list[tuple[str, Children]] = []
         children: Children = []
-        for name, child in in_order("", self.model, containers_of(self.names)):
-            children += [] if child is None else [(f"model.{name}", child)]
-            if name in self.names:
-                stages.append((name, children))
+        wanted = {f"model.{name}": name for name in self.names}
+        for path, child in in_order("model", self.model, containers_of(wanted)):
+            if child is not None:
+                children.append((path, child))
+            if path in wanted:
+                stages.append((wanted[path], children))
                 children = []
         return stages
 
@@ -79,7 +87,7 @@ class FeatureExtractor(nn.Module):
         maps: dict[str, Tensor] = {}
         memory_format: torch.memory_format | None = None
         for name, children in self._stages():
-            if children and any(x is kept for kept in maps.values()) and not never_writes_its_input(children[0][1]):
+            if children and not never_writes_its_input(children[0][1]) and any(x is kept for kept in maps.values()):
                 x = x.clone()
             if dispatch.bypassed(x):
                 for _, child in children:
@@ -87,6 +95,6 @@ class FeatureExtractor(nn.Module):
             else:
                 # Between stages the image stays channels-last, and only what is returned is converted.
                 stage = Stage(self, name, partial(self._children_of, name), dispatch.find_any)
-                x, memory_format = dispatch.run_stage(self, stage, children, x, memory_format)
+                x, memory_format = dispatch.Call(self).stage(stage, children, x, memory_format)
             maps[name] = dispatch.formatted(x, memory_format)
         return {name: maps[name] for name in self.names}

@@ -17,7 +17,7 @@ from .watcher import Snapshot, Watcher
 Segment = Chain | Run
 #: Finds the runs among some children.
 Finder = Callable[[Children, Reader], list[Run]]
-NAME, MODULE = itemgetter(0), itemgetter(1)
+MODULE = itemgetter(1)
 
 
 def segments_of(runs: list[Run], reader: Reader) -> list[Segment]:
@@ -73,7 +73,7 @@ class WatchedReading(Reading):
         """`remaining` is what is left of `children` to run."""
         watcher = Watcher()
         super().__init__(segments_of(find(remaining, watcher), watcher))
-        self._names, self._modules = list(map(NAME, children)), list(map(MODULE, children))
+        self._children, self._modules = children, list(map(MODULE, children))
         ids = list(map(module_ids, self.segments)) if self.first_late < len(self.segments) else []
         everything = set[int]().union(*ids)
         early = [found for i, found in enumerate(ids) if i < self.first_late or isinstance(self.segments[i], Run)]
@@ -83,7 +83,8 @@ class WatchedReading(Reading):
         }
 
     def _has_children(self, children: Children) -> bool:
-        return list(map(NAME, children)) == self._names and all(map(is_, map(MODULE, children), self._modules))
+        # Identity first, so that comparing the pairs never reaches a module's own ==.
+        return all(map(is_, map(MODULE, children), self._modules)) and children == self._children
 
     def holds(self, children: Children) -> bool:
         return self._has_children(children) and self._at_start.unchanged()

@@ -46,7 +46,8 @@ def why_not_input(x: Any, own_dispatch_modes: int) -> str | None:
         return "the input is not a dense tensor of 4 dimensions"
     if not x.is_floating_point():
         return f"the input is in {x.dtype}"
-    if x.shape[0] * x.shape[2] * x.shape[3] > MOST_PIXELS:
+    batch, _, height, width = x.shape
+    if batch * height * width > MOST_PIXELS:
         return "the batch has more than 2^30 pixels"
     return why_intercepted(x, own_dispatch_modes) or ("the input is on the meta device" if x.is_meta else None)
 

@@ -41,7 +41,7 @@ def judge(kind: type) -> tuple[list[str], list[tuple[Any, str]]]:
     """What has been replaced, and the attributes that were looked at."""
     entry = known(kind)
     # Each method by its owner, its name, and the name under which it was defined.
-    methods = [(kind, "__call__", "_wrapped_call_impl"), (kind, "_call_impl", "_call_impl")]
+    methods = [(kind, "__call__", "_wrapped_call_impl"), (nn.Module, "_call_impl", "_call_impl")]
     methods += [(kind, name, name) for name in entry.methods]
     if issubclass(kind, nn.Sequential):  # a container of ours stands for it
         methods.append((nn.Sequential, "forward", "forward"))
@@ -100,6 +100,8 @@ _stock_forwards: dict[type, Any] = {}
 @constant_when_compiled
 def has_stock_forward(kind: Any) -> bool:
     """A quicker test, for a container whose children are judged apart."""
-    if _stock_forwards.get(kind) is not kind.forward and is_stock_method(kind, "forward", "forward"):
+    if _stock_forwards.get(kind) is kind.forward:
+        return True
+    if stock := is_stock_method(kind, "forward", "forward"):
         _stock_forwards[kind] = kind.forward
-    return _stock_forwards.get(kind) is kind.forward
+    return stock

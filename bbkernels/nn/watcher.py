@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain, repeat
-from operator import contains, is_
+from itertools import chain
+from operator import contains, getitem, is_
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ class Reads:
     present: dict[tuple[int, str], tuple[dict[str, Any], str, Any]] = field(default_factory=dict)
     absent: dict[tuple[int, str], tuple[dict[str, Any], str]] = field(default_factory=dict)
     kind: list[tuple[nn.Module, type]] = field(default_factory=list)
-    hooks: list[tuple[Any, bool]] = field(default_factory=list)  # each registry, and whether it had any
+    hooks: list[tuple[dict[str, Any], str, bool]] = field(default_factory=list)  # each registry, and if it had any
     family: list[tuple[dict[str, Any], Children]] = field(default_factory=list)
 
 
@@ -42,8 +42,8 @@ class Snapshot:
         self._lacking, self._absent_keys = columns((row for one in modules for row in one.absent.values()), 2)
         self._modules, self._kinds = columns((row for one in modules for row in one.kind), 2)
         hooks = [row for one in modules for row in one.hooks]
-        self._empty_hooks = [registry for registry, had_any in hooks if not had_any]
-        self._other_hooks = [registry for registry, had_any in hooks if had_any]
+        self._unhooked, self._empty_hooks = columns((row[:2] for row in hooks if not row[2]), 2)
+        self._hooked, self._other_hooks = columns((row[:2] for row in hooks if row[2]), 2)
         self._families, members = columns((row for one in modules for row in one.family), 2)
         self._live_children = [family.values() for family in self._families]
         self._sizes = list(map(len, members))
@@ -51,17 +51,25 @@ class Snapshot:
         self._children = [child for children in members for _, child in children]
 
     def unchanged(self) -> bool:
+        try:
+            return (
+                all(map(is_, map(getitem, self._owners, self._keys), self._values))
+                and not any(map(contains, self._lacking, self._absent_keys))
+                and all(map(is_, map(type, self._modules), self._kinds))
+                and not any(map(getitem, self._unhooked, self._empty_hooks))
+                and (not self._hooked or all(map(getitem, self._hooked, self._other_hooks)))
+                and (not self._families or self._same_children())
+                and has_global_hooks() == self._global_hooks
+                and current_verdicts() is self._verdicts
+            )
+        except KeyError:  # an attribute has been deleted
+            return False
+
+    def _same_children(self) -> bool:
         return (
-            all(map(is_, map(dict.get, self._owners, self._keys, repeat(self)), self._values))
-            and not any(map(contains, self._lacking, self._absent_keys))
-            and all(map(is_, map(type, self._modules), self._kinds))
-            and not any(self._empty_hooks)
-            and all(self._other_hooks)
-            and list(map(len, self._families)) == self._sizes
+            list(map(len, self._families)) == self._sizes
             and list(chain.from_iterable(self._families)) == self._names
             and all(map(is_, chain.from_iterable(self._live_children), self._children))
-            and has_global_hooks() == self._global_hooks
-            and current_verdicts() is self._verdicts
         )
 
 
@@ -100,9 +108,9 @@ class Watcher(Reader):
         return super().has_own(module, name)
 
     def hooked(self, module: nn.Module) -> bool:
-        registries = [self.get(module, name) for name in HOOKS]
-        self._reads[id(module)].hooks = [(registry, bool(registry)) for registry in registries]
-        return super().hooked(module)
+        state = module.__dict__
+        hooks = self._reads[id(module)].hooks = [(state, name, bool(state[name])) for name in HOOKS]
+        return any(had_any for _, _, had_any in hooks) or has_global_hooks()
 
     def children(self, module: nn.Module) -> Children:
         children = super().children(module)

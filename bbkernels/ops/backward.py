@@ -69,7 +69,7 @@ class Backward:
 
     def _step(self, i: int, step: Conv | MaxPool | Average, gradient: Tensor) -> Gradient:
         k, outline, value = self.k, self.outline, self.outline.values[i]
-        tensor = k.image(value.shape, value.dtype, outline.padded(i)) if outline.flows[i] else None
+        tensor = k.image(outline.memory_for(i).shape, value.dtype) if outline.flows[i] else None
         into = Gradient(value.shape, tensor, self._value(i) if outline.rereads(i) else None)
         producer = outline.steps[i - 1] if i else None
         bias = producer.bias if isinstance(producer, Conv) else None

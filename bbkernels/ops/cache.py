@@ -2,8 +2,15 @@
 
 import functools
 import weakref
+from typing import Any
 
-from .program import MOST_PROGRAMS, program_for
+from torch import Tensor
+
+from ..kernels.backend import Backend, Precision
+from ..kernels.chip import Chip
+from ..kernels.recording import Layout
+from .program import MOST_PROGRAMS, Program, Signature, program_for
+from .shapes import Described
 
 _caches: "weakref.WeakSet[ProgramCache]" = weakref.WeakSet()
 
@@ -16,8 +23,26 @@ class ProgramCache:
     """
 
     def __init__(self) -> None:
-        self.find = functools.lru_cache(MOST_PROGRAMS)(program_for)
+        self.find = functools.lru_cache(MOST_PROGRAMS)(shared_program)
         _caches.add(self)
+
+
+def shared_program(
+    signature: Signature,
+    x: tuple[Any, ...],
+    precision: Precision,
+    chip: Chip | None,
+    grad: bool,
+    separate_outputs: bool = False,
+) -> Program:
+    """`x` is as `facts_of` gives it. The arguments are plain, since they are hashed on every call."""
+    shape, strides, dtype, device, requires_grad = x
+    described = Described(Layout(tuple(shape), tuple(strides), dtype), device, requires_grad)
+    return program_for(signature, described, Backend(device, precision, chip, separate_outputs), grad)
+
+
+def facts_of(x: Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.device, x.requires_grad
 
 
 def forget_programs() -> None:

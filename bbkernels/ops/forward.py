@@ -78,10 +78,8 @@ class Forward:
         k, outline = self.k, self.outline
         source, before = x.written, IDENTITY if outline.hoisted(i) else self._activation(step, x)
         convs, pool, end = self._stack(i) if isinstance(step, Conv) else ([], None, i + 1)
-        whole = outline.values[outline.owner(end)]
-        out = self._features(
-            k.image(whole.shape, whole.dtype, outline.padded(outline.owner(end))), outline.measured(end)
-        )
+        whole = outline.memory_for(outline.owner(end))
+        out = self._features(k.image(whole.shape, whole.dtype), outline.measured(end))
         sink = self._next(out, outline.values[end].shape[1])
         if isinstance(step, Conv):
             out.fresh = k.conv_stack(source, before, convs, pool, sink)

@@ -49,13 +49,12 @@ def parse(text: str) -> Request:
 
 
 def find_program(request: Request, signature: Signature, x: Layout, device: torch.device, fake: bool) -> Program:
-    described = Described(x, device, request.wanted[0])
     # Dynamo has no guard on cuDNN's TF32 setting, so it is read on every call, as cuDNN reads it.
     precision = Precision.now(request.dtype, request.autocast)
     if fake:  # sizes may be symbolic, and so cannot be looked up
-        return Program(signature, described, Backend(device, precision, None), grad=True)
-    backend = Backend(device, precision, chip_of(device), separate_outputs=True)
-    return request.programs.find(signature, described, backend, True)
+        return Program(signature, Described(x, device, request.wanted[0]), Backend(device, precision, None), grad=True)
+    facts = x.shape, x.strides, x.dtype, device, request.wanted[0]
+    return request.programs.find(signature, facts, precision, chip_of(device), grad=True, separate_outputs=True)
 
 
 def program_of(text: str, x: Tensor, tensors: Sequence[Tensor], fake: bool = False) -> Program:

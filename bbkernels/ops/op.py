@@ -38,11 +38,12 @@ class Op:
         self._weights = [i for i, layout in enumerate(self.input_layouts) if i and len(layout.shape) == 4]
         reread = {outline.name(i) for i in range(len(outline.steps)) if outline.rereads(i)}
         self.saves_output = "out" in reread
-        read = {*reread, *outline.reread_weights, *outline.masks}
+        # Where stock saves x too, that is the cheapest way to keep it for a gradient of a gradient.
+        read = {*reread, *outline.reread_weights, *outline.masks, *["x"] * (not outline.stock_copies_input)}
         self._saved = [i for i, name in enumerate(self.input_names) if name in read]
         self._reserved = [i for i, name in enumerate(self.input_names) if i and name not in read]
         # A copy of x can stand in for its values, but not for its place in the graph.
-        self._reserves_x = "x" not in read and (outline.flows[0] or not outline.copies_input)
+        self.reserves_x = "x" not in read and (outline.flows[0] or not outline.copies_input)
         self._backwards: dict[Precision, Executable] = {}
         #: Why kernels cannot serve one of its passes, once that has been tried.
         self.failure: str | None = None
@@ -74,7 +75,9 @@ class Op:
 
     def _prepared_backward(self) -> Executable:
         """Like stock's, it obeys the TF32 setting of the moment at which it runs."""
-        precision = Precision.now(*self.backend.precision[:2])
+        precision = self.backend.precision
+        if precision.dtype == torch.float32:
+            precision = Precision.now(precision.dtype, precision.autocast)
         if precision not in self._backwards:
             backend, layouts = replace(self.backend, precision=precision), list(self.saved_layouts.values())
             self._backwards[precision] = backend.prepare_or_substitute(
@@ -124,7 +127,7 @@ class Op:
         tensors = dict(zip(list(self.saved_layouts)[:-1], saved, strict=False))
         tensors |= zip(map(self.input_names.__getitem__, self._reserved), reserve.weights, strict=True)
         if "x" not in tensors:
-            tensors["x"] = saved[-1] if self._reserves_x else self.outline.copied_input(tensors["x copy"])
+            tensors["x"] = saved[-1] if self.reserves_x else self.outline.copied_input(tensors["x copy"])
         return plain.gradients(self.outline, tensors, gradient, self.backend.precision.dtype)
 
     def __call__(self, x: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -132,17 +135,20 @@ class Op:
         inputs = [x, *map(tensors.__getitem__, self.outline.slots), *self.draw_masks()]
         if not self.outline.saving:
             return self.forward(inputs)
-        reserve = Reserve(x if self._reserves_x else None, list(map(inputs.__getitem__, self._reserved)))
+        reserve = Reserve(x if self.reserves_x else None, list(map(inputs.__getitem__, self._reserved)))
         outputs: Sequence[Tensor] = Differentiable.apply(self, reserve, *inputs)
         return outputs
 
 
 def send_back(op: Op, saved: Sequence[Tensor], reserve: Reserve, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    with torch.autocast(gradient.device.type, enabled=False):
-        if torch.is_grad_enabled() or private.is_transforming() or private.is_legacy_batched(gradient):
-            results = op.backward_plainly(saved, reserve, gradient)
-        else:
-            results = op.backward(saved[: len(op.saved_layouts) - 1], gradient)
+    kind = gradient.device.type
+    if torch.is_autocast_enabled(kind):
+        with torch.autocast(kind, enabled=False):
+            return send_back(op, saved, reserve, gradient)
+    if torch.is_grad_enabled() or private.is_transforming() or private.is_legacy_batched(gradient):
+        results = op.backward_plainly(saved, reserve, gradient)
+    else:
+        results = op.backward(saved[:-1] if op.reserves_x else saved, gradient)
     return tuple(map(results.get, op.input_names))
 
 

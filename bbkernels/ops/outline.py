@@ -13,6 +13,7 @@ from ..kernels.primitives import (
     Dropout,
     Filter,
     NormParameters,
+    aligned,
     channels_last_strides,
     inside_border,
     reads_image,
@@ -84,7 +85,10 @@ class Outline:
         self.weight_copies = dict(zip(cast, starts, strict=True))
         first = self.steps[0]
         bare = isinstance(first, Conv) and not first.norm and not first.relu
-        self.copies_input = bool(bare and autocast and self.values[0].dtype != autocast and self.rereads(0))
+        casts_input = bool(bare and autocast and self.values[0].dtype != autocast)
+        #: Whether stock saves only a copy of the input: a cast, or a block's concatenation.
+        self.stock_copies_input = casts_input or first == Average(first.run, None, False, 1)
+        self.copies_input = casts_input and self.rereads(0)
 
     def weight_copy(self, copies: Tensor, slot: int) -> Tensor:
         shape = self.layouts[slot].shape
@@ -126,9 +130,11 @@ class Outline:
         """The value whose memory holds value i."""
         return self.owner(i + 1) if self.in_place(i) else i
 
-    def padded(self, i: int) -> bool:
-        """Whether value i is a block's buffer that only we see, whose pixels are aligned at any width."""
-        return 0 < i < len(self.steps) and isinstance(self.steps[i - 1], Block)
+    def memory_for(self, i: int) -> Value:
+        """A block's buffer that only we see gets spare channels, so that its pixels are aligned at any width."""
+        value = self.values[i]
+        padded = 0 < i < len(self.steps) and isinstance(self.steps[i - 1], Block)
+        return value.with_channels(aligned(value.shape[1])) if padded else value
 
     def name(self, i: int) -> Any:
         owner = self.owner(i)

@@ -151,7 +151,7 @@ class Program:
         which = tuple(map(distinct.index, values)) if len(distinct) > 1 else (0,) * count
         in_memory = [affines[0].new_full((1,), value) for value in distinct]
         # A norm that the chain uses twice is updated twice, in order.
-        shared = len(set(map(id, running[2::3]))) < count
+        shared = count > 1 and len(set(map(id, running[2::3]))) < count
         for start, end in itertools.pairwise(range(count + 1)) if shared else [(0, count)]:
             inputs, key = [*affines, *running[3 * start : 3 * end], *in_memory], (start, end, which)
             if key not in self._updates:
