@@ -20,6 +20,8 @@ from .recording import Layout, Recording
 from .reference import Reference
 
 Schedule = Callable[[Primitives, Sequence[Tensor]], dict[Any, Tensor]]
+CUDNN: Any = torch.backends.cudnn
+CONVOLUTIONS = CUDNN.conv
 MOST_SHRINKS = 10  # enough to take the largest tiles down to the smallest
 
 
@@ -81,8 +83,9 @@ class Precision(NamedTuple):
 @constant_when_compiled
 def convolutions_allow_tf32() -> bool:
     """PyTorch's setting for convolutions is cuDNN's, and NVIDIA's libraries obey their own variable over it."""
-    cudnn: Any = torch.backends.cudnn
-    return bool(cudnn.conv.fp32_precision == "tf32" and cudnn.enabled and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0")
+    return bool(
+        CONVOLUTIONS.fp32_precision == "tf32" and CUDNN.enabled and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    )
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from ..ops.cache import ProgramCache
-from ..ops.program import Signer
+from ..ops.program import Signature, Signer
 from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step
 from .known import AVERAGE_POOL, CONV, MAX_POOL, NORM, RELU
 from .reader import Reader
@@ -48,6 +49,11 @@ class Chain:
 
     def tensors(self) -> list[Tensor]:
         return list(map(dict.get, self._owners, self._keys))  # type: ignore[arg-type]
+
+    def fetch(self) -> tuple[list[Tensor], Signature | None]:
+        """The tensors, and their signature if they are described as on the last call."""
+        tensors = self.tensors()
+        return tensors, None if is_dynamo_compiling() else self.signer.remembered(tensors)
 
     def momenta(self) -> list[Any]:
         """Of the norms that update their statistics. They are no part of the steps, since schedules change them."""

@@ -15,7 +15,7 @@ from ..kernels.gpu import chip_of, is_gpu, why_no_kernels
 from ..mode import current_mode, refuse
 from ..ops import library
 from ..ops.cache import facts_of
-from ..ops.program import Program
+from ..ops.program import Program, Signature
 from .chain import Chain
 from .known import BLOCK, known
 from .memo import Stage
@@ -91,19 +91,20 @@ class Call:
         reading, index, last_done = stage.reading(children), 0, None
         while index < len(reading.segments):
             segment = reading.segments[index]
-            tensors = segment.tensors() if isinstance(segment, Chain) else []
+            tensors, signature = segment.fetch() if isinstance(segment, Chain) else ([], None)
             changed_meanwhile = index >= reading.first_late and not reading.holds_at(index, stage.children)
-            if changed_meanwhile or type(None) in map(type, tensors):  # setting a bias to None changes the steps
+            lost_a_tensor = signature is None and type(None) in map(type, tensors)  # as when a bias is set to None
+            if changed_meanwhile or lost_a_tensor:
                 reading, index = stage.reread(last_done), 0
                 continue
             if isinstance(segment, Run):
                 x, owed = self.fall_back([segment], segment.reason, formatted(x, owed)), None
-            elif (reason := why_not_input(x, int(self.observer is not None))) or x.shape[0] == 0:
+            elif (reason := why_not_input(x, int(self.observer is not None))) or x.size(0) == 0:
                 x, owed = self.fall_back(segment.runs, reason, formatted(x, owed)), None
             elif type(x) is not Tensor and not is_dynamo_compiling():
                 x, owed = self._through_subclass(formatted(x, owed), segment), None
             else:
-                x, owed = self._chain(segment, tensors, x, owed)
+                x, owed = self._chain(segment, tensors, signature, x, owed)
             index, last_done = index + 1, segment
         return x, owed
 
@@ -111,11 +112,12 @@ class Call:
         """The subclass wraps our result as it would an operator's."""
         if has_torch_function_unary(x):
             return handle_torch_function(self._through_subclass, (x,), x, chain)
-        return formatted(*self._chain(chain, chain.tensors(), x, None))
+        return formatted(*self._chain(chain, *chain.fetch(), x, None))
 
-    def _chain(self, chain: Chain, tensors: list[Tensor], x: Tensor, owed: Format) -> tuple[Tensor, Format]:
+    def _chain(
+        self, chain: Chain, tensors: list[Tensor], signature: Signature | None, x: Tensor, owed: Format
+    ) -> tuple[Tensor, Format]:
         device, precision, compiling = x.device, Precision.of(x), is_dynamo_compiling()
-        signature = None if compiling else chain.signer.remembered(tensors)
         reason = None if signature else why_not_tensors(chain, tensors)
         no_kernels = why_no_kernels(device, precision.dtype)
         if reason or (no_kernels and (compiling or not chain.recomputes)):

@@ -62,8 +62,9 @@ class Reading:
                 break
 
     def holds_at(self, index: int, children: Callable[[], Children]) -> bool:
-        """Whether a late segment is still right, now that its turn has come. Unwatched, there is no telling."""
-        return False
+        """Whether a late segment is still right, now that its turn has come."""
+        # Unwatched there is no telling, so a chain is read again. A run calls its own modules anyway.
+        return isinstance(self.segments[index], Run)
 
 
 class WatchedReading(Reading):
@@ -140,6 +141,8 @@ class Stage:
         memo = memo_of(self.home)
         reading = memo.readings.get(self.name)
         if reading is None or not reading.holds(children):
+            if reading is not None:
+                memo.readings.clear()  # the others may hold modules that the container no longer does
             reading = memo.readings[self.name] = memo.read(children, children, self.find)
         return reading
 

@@ -39,7 +39,10 @@ class Reader:
         return None
 
     def hooked(self, module: nn.Module) -> bool:
-        return any(len(self.get(module, name)) > 0 for name in HOOKS) or has_global_hooks()
+        for name in HOOKS:
+            if len(getattr(module, name)) > 0:
+                return True
+        return has_global_hooks()
 
     def children(self, module: nn.Module) -> Children:
         return list(self.get(module, "_modules").items())

@@ -1,7 +1,6 @@
 """Puts back what a call of a model changes."""
 
 import contextlib
-import copy
 import random
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,7 +16,17 @@ def is_plain(value: Any) -> bool:
 
 
 def contents(container: Any) -> list[Any]:
-    return list(container.values() if isinstance(container, dict) else container)
+    """A dictionary's keys and then its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def refill(container: Any, before: list[Any]) -> None:
+    container.clear()
+    if isinstance(container, dict):
+        half = len(before) // 2
+        container.update(dict(zip(before[:half], before[half:], strict=True)))
+    else:
+        (container.extend if isinstance(container, list) else container.update)(before)
 
 
 def containers_of(module: nn.Module) -> list[Any]:
@@ -32,7 +41,7 @@ def containers_of(module: nn.Module) -> list[Any]:
 def modules_restored(modules: list[nn.Module]) -> Iterator[None]:
     """Their classes and attributes. Lazy ones are given other parameters to initialize meanwhile."""
     kinds = [(module, type(module)) for module in modules]
-    saved = [(container, copy.copy(container)) for module in modules for container in containers_of(module)]
+    saved = [(container, contents(container)) for module in modules for container in containers_of(module)]
     registries: list[Any] = [registry for module in modules for registry in (module._parameters, module._buffers)]
     for registry in registries:
         for name, tensor in registry.items():
@@ -45,8 +54,8 @@ def modules_restored(modules: list[nn.Module]) -> Iterator[None]:
         for module, kind in kinds:
             module.__class__ = kind
         for container, before in saved:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(before)
+            if list(map(id, contents(container))) != list(map(id, before)):
+                refill(container, before)
 
 
 @contextlib.contextmanager

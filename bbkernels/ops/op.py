@@ -32,7 +32,7 @@ class Op:
     """Its inputs are x, the tensors in `outline.slots`, and the dropout masks."""
 
     def __init__(self, outline: Outline, x: Layout, backend: Backend) -> None:
-        self.outline, self.backend = outline, backend
+        self.outline, self.backend, self.device_type = outline, backend, backend.device.type
         self.input_names = ("x", *outline.slots, *outline.masks)
         self.input_layouts = [x, *(outline.layouts[slot] for slot in outline.slots), *outline.masks.values()]
         self._weights = [i for i, layout in enumerate(self.input_layouts) if i and len(layout.shape) == 4]
@@ -78,13 +78,11 @@ class Op:
         precision = self.backend.precision
         if precision.dtype == torch.float32:
             precision = Precision.now(precision.dtype, precision.autocast)
-        if precision not in self._backwards:
+        if (executable := self._backwards.get(precision)) is None:
             backend, layouts = replace(self.backend, precision=precision), list(self.saved_layouts.values())
-            self._backwards[precision] = backend.prepare_or_substitute(
-                self.backward_schedule, layouts, "a backward pass"
-            )
-            self.failure = self.failure or self._backwards[precision].failure
-        return self._backwards[precision]
+            executable = backend.prepare_or_substitute(self.backward_schedule, layouts, "a backward pass")
+            self._backwards[precision], self.failure = executable, self.failure or executable.failure
+        return executable
 
     @cached_property
     def _saved_images(self) -> list[tuple[int, Layout]]:
@@ -132,8 +130,11 @@ class Op:
 
     def __call__(self, x: Tensor, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """The output and the affines, given all of the chain's tensors."""
-        inputs = [x, *map(tensors.__getitem__, self.outline.slots), *self.draw_masks()]
-        if not self.outline.saving:
+        outline = self.outline
+        inputs = [x, *map(tensors.__getitem__, outline.slots)]
+        if outline.masks:
+            inputs += self.draw_masks()
+        if not outline.saving:
             return self.forward(inputs)
         reserve = Reserve(x if self.reserves_x else None, list(map(inputs.__getitem__, self._reserved)))
         outputs: Sequence[Tensor] = Differentiable.apply(self, reserve, *inputs)
@@ -141,9 +142,8 @@ class Op:
 
 
 def send_back(op: Op, saved: Sequence[Tensor], reserve: Reserve, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    kind = gradient.device.type
-    if torch.is_autocast_enabled(kind):
-        with torch.autocast(kind, enabled=False):
+    if torch.is_autocast_enabled(op.device_type):
+        with torch.autocast(op.device_type, enabled=False):
             return send_back(op, saved, reserve, gradient)
     if torch.is_grad_enabled() or private.is_transforming() or private.is_legacy_batched(gradient):
         results = op.backward_plainly(saved, reserve, gradient)

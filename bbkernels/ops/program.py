@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +87,7 @@ def packs(step: Step, layouts: dict[int, Layout]) -> bool:
     )
 
 
-def as_numbers(momenta: Sequence[Any]) -> list[float]:
+def as_numbers(momenta: Iterable[Any]) -> list[float]:
     """A BN's momentum may be a tensor, or None for the cumulative average."""
     return [-1.0 if momentum is None else float(momentum) for momentum in momenta]
 
@@ -145,21 +145,23 @@ class Program:
 
     def update(self, affines: Sequence[Tensor], running: Sequence[Tensor], momenta: Sequence[Any]) -> None:
         """`running` is each tracked norm's mean, variance and counter."""
-        count, values = len(self.tracked), as_numbers(momenta)
+        count = len(self.tracked)
         # Momenta reach the kernel in memory, so that a new value needs no new recording. Mostly there is only one.
-        distinct = list(dict.fromkeys(values))
-        which = tuple(map(distinct.index, values)) if len(distinct) > 1 else (0,) * count
-        in_memory = [affines[0].new_full((1,), value) for value in distinct]
+        distinct = list(dict.fromkeys(momenta))
+        which = tuple(map(distinct.index, momenta)) if len(distinct) > 1 else (0,) * count
+        in_memory = [affines[0].new_full((1,), number) for number in as_numbers(distinct)]
         # A norm that the chain uses twice is updated twice, in order.
         shared = count > 1 and len(set(map(id, running[2::3]))) < count
         for start, end in itertools.pairwise(range(count + 1)) if shared else [(0, count)]:
             inputs, key = [*affines, *running[3 * start : 3 * end], *in_memory], (start, end, which)
-            if key not in self._updates:
+            if (executable := self._updates.get(key)) is None:
                 schedule = functools.partial(self.update_schedule, self.tracked[start:end], which[start:end])
                 layouts = [Layout.of(tensor) for tensor in inputs]
-                self._updates[key] = self.backend.prepare_or_substitute(schedule, layouts, "running statistics")
-                self.ops[-1].failure = self.ops[-1].failure or self._updates[key].failure
-            self._updates[key](inputs)
+                executable = self._updates[key] = self.backend.prepare_or_substitute(
+                    schedule, layouts, "running statistics"
+                )
+                self.ops[-1].failure = self.ops[-1].failure or executable.failure
+            executable(inputs)
 
     def update_schedule(
         self, norms: list[Norm], which: Sequence[int], primitives: Primitives, inputs: Sequence[Tensor]
