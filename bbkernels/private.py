@@ -32,6 +32,7 @@ DefaultDeviceMode = _find("torch.utils._device:DeviceContext")
 DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode") or object
 _is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
 current_stream: Any = _find("torch._C:_cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
+_MODULE_CALL = torch.nn.Module.__call__
 
 # These change as a program runs, so the functions below read them afresh.
 _find("torch.compiler:_is_exporting_flag")
@@ -49,7 +50,8 @@ def is_exporting() -> bool:
 
 
 def is_fx_tracing() -> bool:
-    return not is_dynamo_compiling() and _is_fx_tracing()
+    # FX replaces Module.__call__ while it traces, which is quicker to see than its flag.
+    return not is_dynamo_compiling() and torch.nn.Module.__call__ is not _MODULE_CALL and _is_fx_tracing()
 
 
 def is_transforming() -> bool:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.autograd.forward_ad as forward_ad
 from helpers import (
+    DEVICE,
     assert_close,
     assert_like_stock,
     assert_same_story,
@@ -96,6 +97,22 @@ def test_compiled_dropout_differs_between_calls_and_autocast_holds(x):
         first, second = twice(x)
     assert first.dtype == torch.float16
     assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("inputs", [3, 16])
+def test_a_compiled_backward_pass_reads_autocasts_copies(inputs):
+    def step(model, x):
+        with torch.autocast(x.device.type, torch.float16):
+            loss = projection(model(x))
+        x.data.zero_(), first.weight.data.neg_()
+        gradients = torch.autograd.grad(loss, [x, first.weight])
+        first.weight.data.neg_()
+        return gradients
+
+    model, x = bbkernels.make_layers([8, "M", 8], in_channels=inputs).to(DEVICE), small_image(inputs)
+    first, compiled = model[0], torch.compile(model, fullgraph=True, backend="aot_eager")
+    ours, eager = (step(call, x.clone().requires_grad_()) for call in (compiled, model))
+    assert all(map(torch.equal, ours, eager)) and all(gradient.any() for gradient in ours)
 
 
 def test_a_compiled_feature_extractor(x, calls):
