@@ -173,6 +173,20 @@ def test_compile_obeys_a_patched_class(monkeypatch):
     assert_same_story(lambda: torch.compile(conv_relu(), backend="eager", fullgraph=True)(small_image()), "auto")
 
 
+@pytest.mark.parametrize("name", ["conv2d", "_conv_forward", "forward"])
+def test_compile_notices_a_later_patch_wherever_it_does_in_stock(name, monkeypatch):
+    def story():
+        model, x = conv_relu(), small_image()
+        compiled, owner = torch.compile(model, backend="eager"), torch.nn.functional if name == "conv2d" else model[0]
+        before, original = compiled(x), getattr(owner, name)
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, lambda *arguments: original(*arguments) / 2)
+            assert_close(after := compiled(x), before / 2)
+        return after
+
+    assert_same_story(story, "auto")
+
+
 def jvp(model, x):
     return torch.func.jvp(model, (x,), (x.flip(2),))
 

@@ -94,9 +94,9 @@ class VGG(nn.Module):
 def changes_nothing(pool: nn.Module, x: Tensor) -> bool:
     """At 224x224 the adaptive pool is a slow copy."""
     plain = type(pool) is nn.AdaptiveAvgPool2d and not why_not_plain("avgpool", pool, Reader())
-    return (
-        plain and not why_intercepted(x) and x.shape[-1] == x.shape[-2] == square(Reader().setting(pool, "output_size"))
-    )
+    if not plain or why_intercepted(x):
+        return False
+    return bool(x.shape[-1] == x.shape[-2] == square(Reader().setting(pool, "output_size")))
 
 
 class NamedVGG(VGG):

@@ -102,10 +102,8 @@ class Chain:
         return steps
 
     def _read_norm(self, module: nn.Module, reader: Reader) -> Norm:
-        training, has_statistics = (
-            bool(reader.get(module, "training")),
-            reader.tensor(module, "running_mean") is not None,
-        )
+        training = bool(reader.get(module, "training"))
+        has_statistics = reader.tensor(module, "running_mean") is not None
         counts = training and bool(reader.get(module, "track_running_stats"))
         tracks = counts and has_statistics
         uses_statistics = tracks or (has_statistics and not training)

@@ -34,7 +34,8 @@ class Reader:
     def overridden(self, module: nn.Module) -> str | None:
         """A method that the instance has replaced."""
         for name in known(type(module)).methods:
-            if self.has_own(module, name):
+            # Dynamo guards the instance against a later replacement only where the method is looked up.
+            if getattr(module, name, None) is not None and self.has_own(module, name):
                 return name
         return None
 

@@ -4,13 +4,13 @@ A patch may come before our import, so there is no original to compare with. A f
 defined instead, which a wrapper cannot copy.
 """
 
-import sys
 import threading
 from itertools import repeat
 from operator import is_
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
+import torch
 from torch import nn
 
 from ..private import constant_when_compiled
@@ -37,6 +37,12 @@ def is_stock_method(kind: type, name: str, defined_as: str) -> bool:
     )
 
 
+def functions_of(kind: type) -> list[tuple[ModuleType, str]]:
+    """Each that a call of it runs, as a module and a name."""
+    paths = [path.rpartition(".") for path in known(kind).functions]
+    return [(torch if module == "torch" else torch.nn.functional, name) for module, _, name in paths]
+
+
 def judge(kind: type) -> tuple[list[str], list[tuple[Any, str]]]:
     """What has been replaced, and the attributes that were looked at."""
     entry = known(kind)
@@ -46,12 +52,12 @@ def judge(kind: type) -> tuple[list[str], list[tuple[Any, str]]]:
     if issubclass(kind, nn.Sequential):  # a container of ours stands for it
         methods.append((nn.Sequential, "forward", "forward"))
     methods = [method for method in methods if hasattr(*method[:2])]  # some releases of a package lack a helper
-    functions = [tuple(name.rsplit(".", 1)) for name in entry.functions]
+    functions = functions_of(kind)
     replaced = [f"{owner.__name__}.{name}" for owner, name, first in methods if not is_stock_method(owner, name, first)]
     for module, name in functions:
-        if not is_stock_function(getattr(sys.modules[module], name), module, name):
-            replaced.append(f"{module}.{name}")
-    return replaced, [method[:2] for method in methods] + [(sys.modules[module], name) for module, name in functions]
+        if not is_stock_function(getattr(module, name), module.__name__, name):
+            replaced.append(f"{module.__name__}.{name}")
+    return replaced, [method[:2] for method in methods] + functions
 
 
 class Verdicts:
@@ -87,9 +93,16 @@ def current_verdicts() -> Verdicts:
     return _verdicts
 
 
-@constant_when_compiled
 def why_not_stock(kind: type) -> str | None:
     """For a class that `known` lists."""
+    if not torch.compiler.is_dynamo_compiling():
+        return _why_not_stock(kind)
+    # Handling the functions makes Dynamo guard them, as it does in a stock model, which calls them.
+    return _why_not_stock(kind, *[getattr(*place) for place in functions_of(kind)])
+
+
+@constant_when_compiled
+def _why_not_stock(kind: type, *guarded: Any) -> str | None:
     replaced = current_verdicts().replaced(kind)
     return f"{replaced[0]} has been replaced" if replaced else None
 

@@ -19,11 +19,12 @@ from ..kernels.primitives import (
     reads_image,
 )
 from ..kernels.recording import Layout
+from ..kernels.tiles import ceil_div
 from .shapes import Follower, Value
 from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, slots, units
 
 AFFINE_ROWS = 4
-WEIGHT_ALIGNMENT = 64  # elements
+WEIGHT_ALIGNMENT = 64  # elements, so that each copy starts on a cache line
 
 
 def with_copies(steps: Sequence[Step], wanted: frozenset[int], saving: bool) -> list[Step]:
@@ -79,7 +80,7 @@ class Outline:
         cast = [slot for slot in weights if autocast and self.layouts[slot].dtype != autocast]
         #: The weights that the backward pass reads themselves.
         self.reread_weights = frozenset(weights).difference(cast)
-        sizes = (-(-math.prod(self.layouts[slot].shape) // WEIGHT_ALIGNMENT) * WEIGHT_ALIGNMENT for slot in cast)
+        sizes = (ceil_div(math.prod(self.layouts[slot].shape), WEIGHT_ALIGNMENT) * WEIGHT_ALIGNMENT for slot in cast)
         *starts, self.weight_copies_size = itertools.accumulate(sizes, initial=0)
         #: Where each of the others starts, in one table of copies.
         self.weight_copies = dict(zip(cast, starts, strict=True))
