@@ -45,7 +45,8 @@ def poisoned_memory(monkeypatch):
     plain, bands = Layout.empty, []
 
     def empty(layout, device):
-        if torch.device(device).type == "meta" or torch.compiler.is_compiling() or layout.span > 2**24:
+        faked = type(torch.empty(0)) is not torch.Tensor  # as while torch.compile traces
+        if torch.device(device).type == "meta" or faked or layout.span > 2**24:
             return plain(layout, device)
         raw = torch.full((layout.span * layout.dtype.itemsize + 2 * GUARD,), 255, dtype=torch.uint8, device=device)
         bands.extend([raw[:GUARD], raw[-GUARD:]])

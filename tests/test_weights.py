@@ -131,7 +131,7 @@ def test_a_missing_file_is_named_and_never_sought_on_the_hub(name, tmp_path, mon
     (tmp_path / "runs").mkdir()
     (tmp_path / "model.safetensors").write_text("a stray file")
     monkeypatch.setattr(weights, "download", lambda _: pytest.fail("asked the Hub"))
-    with pytest.raises(FileNotFoundError, match=name):
+    with pytest.raises(FileNotFoundError, match=f"weights={name!r} is not a file"):
         bbkernels.DenseNet121(weights=name)
 
 
