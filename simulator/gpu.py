@@ -34,8 +34,6 @@ def load_module(name: str, library: Path) -> ModuleType:
 class SimulatedGpu(Gpu):
     """A process has one, since the machine's state is global."""
 
-    simulated = True
-
     def __init__(self, settings: Settings, library: Path) -> None:
         super().__init__(settings.name, 0, settings.chip, load_module("_C", library))
         self.library, self.machine = library, load_module("_machine", library)

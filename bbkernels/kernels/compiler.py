@@ -77,7 +77,7 @@ class Source(ASTSource):
 class TooLarge(RuntimeError):
     """The compiled kernels of `launches` need more than the chip has."""
 
-    def __init__(self, message: str, launches: Sequence[Launch] = ()) -> None:
+    def __init__(self, message: str, launches: Sequence[Launch]) -> None:
         super().__init__(message)
         self.launches = launches
 

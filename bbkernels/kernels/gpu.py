@@ -7,7 +7,7 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +29,6 @@ _served: set[tuple[torch.device, torch.dtype]] = set()
 @dataclass(eq=False)
 class Gpu:
     """Everything that a plan asks of a GPU. A simulator supplies a subclass through SUPPLIER_VARIABLE."""
-
-    simulated: ClassVar[bool] = False
 
     name: str
     index: int

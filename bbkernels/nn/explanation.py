@@ -55,8 +55,12 @@ class Explanation:
         for row in self.rows:
             kernels = ", ".join(f"{name} x{n}" if n > 1 else name for name, n in Counter(row.kernels).items())
             lines.append(f"{row.name:{first}}  {row.run:{second}}  {kernels or f'PyTorch: {row.reason}'}")
-            notes = [f"convolutions: {', '.join(row.convolutions)}"] * (row.convolutions not in ((), (row.name,)))
-            for note in [*notes, f"to fuse it: {row.advice}"] if row.reason else []:
+            if not row.reason:
+                continue
+            notes = [f"to fuse it: {row.advice}"]
+            if row.convolutions not in ((), (row.name,)):
+                notes.insert(0, f"convolutions: {', '.join(row.convolutions)}")
+            for note in notes:
                 lines.append(textwrap.fill(note, WIDTH, initial_indent="    ", subsequent_indent="      "))
         return "\n".join([*lines, self._summary()]) if self.rows else self._summary()
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.primitives import IDENTITY, Activation, Dropout, Filter, Partials, Pool, Primitives, Sink, packed_shape
-from .outline import Operands, Outline
+from .outline import Operands, Outline, packs
 from .steps import Average, Block, Conv, Layer, MaxPool, Unit
 
 
@@ -66,7 +66,7 @@ class Forward:
         if not self.outline.copies_input:
             return x
         assert isinstance(first, Conv)
-        if self.outline.packs(first):
+        if packs(first, self.outline.layouts):
             self.results["x copy"] = self.k.image(packed_shape(x.shape, first.size, first.stride))
             return x
         copy = self.results["x copy"] = self.k.image(x.shape)
@@ -93,7 +93,7 @@ class Forward:
         """The convolutions from step i on, and their pool, between which no image has to be kept."""
         outline, convs = self.outline, []
         while isinstance(conv := outline.steps[i], Conv):
-            packed = self.results.get("x copy") if i == 0 and outline.packs(conv) else None
+            packed = self.results.get("x copy") if i == 0 and packs(conv, outline.layouts) else None
             i += 1
             following = outline.steps[i] if outline.hoisted(i) else None
             after = self._activation(following) if isinstance(following, Unit) else IDENTITY

@@ -38,8 +38,10 @@ class Op:
         self._weights = [i for i, layout in enumerate(self.input_layouts) if i and len(layout.shape) == 4]
         reread = {outline.name(i) for i in range(len(outline.steps)) if outline.rereads(i)}
         self.saves_output = "out" in reread
-        # Where stock saves x too, that is the cheapest way to keep it for a gradient of a gradient.
-        read = {*reread, *outline.reread_weights, *outline.masks, *["x"] * (not outline.stock_copies_input)}
+        read = {*reread, *outline.reread_weights, *outline.masks}
+        if not outline.stock_copies_input:
+            # Where stock saves x too, that is the cheapest way to keep it for a gradient of a gradient.
+            read.add("x")
         self._saved = [i for i, name in enumerate(self.input_names) if name in read]
         self._reserved = [i for i, name in enumerate(self.input_names) if i and name not in read]
         # A copy of x can stand in for its values, but not for its place in the graph.

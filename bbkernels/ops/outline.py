@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -42,6 +42,16 @@ def with_copies(steps: Sequence[Step], wanted: frozenset[int], saving: bool) -> 
         if step is not None:
             result.append(step)
     return result
+
+
+def is_bare_conv(step: Step) -> TypeGuard[Conv]:
+    """Whether the step convolves its input as it is, with no BN or ReLU first."""
+    return isinstance(step, Conv) and not step.norm and not step.relu
+
+
+def packs(step: Step, layouts: Mapping[int, Layout]) -> bool:
+    """Whether the step reads an image, which it packs first."""
+    return is_bare_conv(step) and reads_image(layouts[step.weight].shape, step.stride)
 
 
 class Outline:
@@ -85,8 +95,7 @@ class Outline:
         #: Where each of the others starts, in one table of copies.
         self.weight_copies = dict(zip(cast, starts, strict=True))
         first = self.steps[0]
-        bare = isinstance(first, Conv) and not first.norm and not first.relu
-        casts_input = bool(bare and autocast and self.values[0].dtype != autocast)
+        casts_input = bool(is_bare_conv(first) and autocast and self.values[0].dtype != autocast)
         #: Whether stock saves only a copy of the input: a cast, or a block's concatenation.
         self.stock_copies_input = casts_input or first == Average(first.run, None, False, 1)
         self.copies_input = casts_input and self.rereads(0)
@@ -95,14 +104,11 @@ class Outline:
         shape = self.layouts[slot].shape
         return copies[self.weight_copies[slot] :].as_strided(shape, channels_last_strides(shape))
 
-    def packs(self, conv: Conv) -> bool:
-        return reads_image(self.layouts[conv.weight].shape, conv.stride)
-
     def copied_input(self, copy: Tensor) -> Tensor:
         """The input within its copy, which for an image is the packed image."""
         first = self.steps[0]
         assert isinstance(first, Conv)
-        return inside_border(copy, self.values[0].shape, first.size) if self.packs(first) else copy
+        return inside_border(copy, self.values[0].shape, first.size) if packs(first, self.layouts) else copy
 
     def growth(self, layer: Layer) -> int:
         return self.layouts[layer.convs[-1].weight].shape[0]

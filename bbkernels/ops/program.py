@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .. import private
 from ..kernels.backend import Backend, Executable
-from ..kernels.primitives import Primitives, RunningStatistics, pixels, reads_image
+from ..kernels.primitives import Primitives, RunningStatistics, pixels
 from ..kernels.recording import Layout
 from .op import Op
-from .outline import Outline
+from .outline import Outline, packs
 from .shapes import Described, Follower, Value, stock_format
 from .steps import Average, Conv, MaxPool, Norm, Step, running_slots
 
@@ -76,15 +76,6 @@ def cut(steps: Sequence[Step]) -> list[list[Step]]:
             pieces.append([])
         pieces[-1].append(step)
     return pieces
-
-
-def packs(step: Step, layouts: dict[int, Layout]) -> bool:
-    return (
-        isinstance(step, Conv)
-        and not step.norm
-        and not step.relu
-        and reads_image(layouts[step.weight].shape, step.stride)
-    )
 
 
 def as_numbers(momenta: Iterable[Any]) -> list[float]:
