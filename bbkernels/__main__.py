@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from .cli.measure import DTYPES, MODELS, TASKS
-from .kernels.gpu import default_device, gpu_of
+from .kernels.runtime.gpu import default_device, gpu_of
 
 
 def positive(text: str) -> int:

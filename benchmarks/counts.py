@@ -17,7 +17,7 @@ import torch
 import bbkernels
 from bbkernels.__main__ import positive
 from bbkernels.cli.measure import MODELS, Case, Workload
-from bbkernels.kernels.gpu import gpu_of
+from bbkernels.kernels.runtime.gpu import gpu_of
 from simulator.counted import COUNTERS, Counted
 from simulator.settings import Settings, add_chip_options
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from bbkernels.cli.measure import captured, milliseconds
 from bbkernels.kernels.backend import Backend, Precision
-from bbkernels.kernels.gpu import chip_of, default_device
 from bbkernels.kernels.primitives import IDENTITY, Activation, Correction, Filter, GradientSink, Pool, Primitives, Sink
-from bbkernels.kernels.recording import Layout
+from bbkernels.kernels.runtime.gpu import chip_of, default_device
+from bbkernels.kernels.runtime.recording import Layout
 
 from .jobs import Figures, Job, await_turn
 from .rehearsal import duration, rehearsing

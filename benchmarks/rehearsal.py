@@ -7,7 +7,7 @@ from torch import nn
 
 import bbkernels
 from bbkernels.cli.measure import Case, Workload
-from bbkernels.kernels.gpu import default_device
+from bbkernels.kernels.runtime.gpu import default_device
 
 
 def rehearsing() -> bool:

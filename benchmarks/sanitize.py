@@ -9,8 +9,8 @@ import torch
 
 import bbkernels
 from bbkernels.kernels import hopper_rules, tiles
-from bbkernels.kernels.gpu import default_device, gpu_of
-from bbkernels.kernels.tally import kernels_run
+from bbkernels.kernels.runtime.gpu import default_device, gpu_of
+from bbkernels.kernels.runtime.tally import kernels_run
 
 TOOLS = ("memcheck", "racecheck")
 PROGRAM = [sys.executable, "-c", "from benchmarks.sanitize import exercise; exercise()"]

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from bbkernels.cli.info import versions
-from bbkernels.kernels.gpu import default_device, gpu_of
+from bbkernels.kernels.runtime.gpu import default_device, gpu_of
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"

@@ -14,8 +14,8 @@ from unittest import mock
 import torch
 
 from bbkernels.cli.measure import Case, Workload, contending
-from bbkernels.kernels import plan
-from bbkernels.kernels.recording import Launch, Recording
+from bbkernels.kernels.runtime import plan
+from bbkernels.kernels.runtime.recording import Launch, Recording
 from bbkernels.kernels.triton.arguments import Windows
 from bbkernels.ops.cache import forget_programs
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from bbkernels.kernels.compiler import compile_all
-from bbkernels.kernels.gpu import Gpu
-from bbkernels.kernels.recording import Launch
+from bbkernels.kernels.runtime.compiler import compile_all
+from bbkernels.kernels.runtime.gpu import Gpu
+from bbkernels.kernels.runtime.recording import Launch
 
 from .build import build
 from .counted import Counted, Resources

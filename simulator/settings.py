@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bbkernels.__main__ import positive
-from bbkernels.kernels import native
 from bbkernels.kernels.chip import Chip
-from bbkernels.kernels.gpu import SUPPLIER_VARIABLE
+from bbkernels.kernels.runtime import extension
+from bbkernels.kernels.runtime.gpu import SUPPLIER_VARIABLE
 
 ROOT = Path(__file__).resolve().parents[1]
 CHIPS = {
@@ -39,7 +39,7 @@ class Settings:
     @property
     def chip(self) -> Chip:
         whole = CHIPS[self.capability]
-        hopper = self.capability == 90 and not native.switched_off()
+        hopper = self.capability == 90 and not extension.switched_off()
         return replace(whole, processors=self.processors or whole.processors, hopper_kernels=hopper)
 
     @property

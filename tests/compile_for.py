@@ -8,8 +8,8 @@ import torch
 import bbkernels
 from bbkernels.kernels.backend import Backend, Precision
 from bbkernels.kernels.chip import Chip
-from bbkernels.kernels.compiler import compile_all
-from bbkernels.kernels.recording import Launch, Layout
+from bbkernels.kernels.runtime.compiler import compile_all
+from bbkernels.kernels.runtime.recording import Launch, Layout
 from bbkernels.nn.chain import Chain
 from bbkernels.nn.head import HEAD
 from bbkernels.nn.reader import Reader

@@ -13,7 +13,7 @@ if not COMPILED:
     interpreter.mend()
 
 import bbkernels
-from bbkernels.kernels.recording import Layout
+from bbkernels.kernels.runtime.recording import Layout
 from bbkernels.ops.cache import forget_programs
 
 GUARD = 256

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import bbkernels
-from bbkernels.cli.accuracy import judge, projection
-from bbkernels.kernels.gpu import default_device, gpu_of
+from bbkernels.accuracy import judge, projection
+from bbkernels.kernels.runtime.gpu import default_device, gpu_of
 
 ROOT = Path(__file__).parents[1]
 DEVICE = default_device()

@@ -32,6 +32,6 @@ def mend():
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
     InterpretedFunction.__call__ = call_from_kernel
 
-    from bbkernels.kernels import gpu
+    from bbkernels.kernels.runtime import gpu
 
     gpu.INTERPRETER_DTYPES += (torch.bfloat16,)

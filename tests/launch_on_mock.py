@@ -11,8 +11,8 @@ from compile_for import BF16, CHIPS, launches
 from triton.backends.nvidia.driver import CudaDriver
 
 import bbkernels
-from bbkernels.kernels import launchers
-from bbkernels.kernels.compiler import compile_all
+from bbkernels.kernels.runtime import launchers
+from bbkernels.kernels.runtime.compiler import compile_all
 
 CHIP, STREAM = CHIPS[90], 0xABC0
 

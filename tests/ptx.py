@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from bbkernels.kernels.gpu import gpu_of
+from bbkernels.kernels.runtime.gpu import gpu_of
 from simulator.resources import resources_in_file
 
 #: Every kernel has two pointers, %a and %b, and 16 KB of shared memory at %tile. %mine is the address of the thread's

@@ -10,7 +10,7 @@ from helpers import DEVICE, assert_close, randn, results, trained, unfused
 from torch import nn
 
 import bbkernels
-from bbkernels.cli.accuracy import relative_error
+from bbkernels.accuracy import relative_error
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 third_party = pytest.mark.slow

@@ -19,7 +19,7 @@ from helpers import (
 from torch import nn
 
 import bbkernels
-from bbkernels.cli.accuracy import projection, relative_error
+from bbkernels.accuracy import projection, relative_error
 from bbkernels.kernels import reference
 from bbkernels.nn import BNReLUConv2d, DenseBlock, FusedSequential, Transition, dispatch
 

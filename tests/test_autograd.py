@@ -7,7 +7,7 @@ from helpers import assert_close, assert_like_stock, randn, results, small_dense
 from torch.utils.checkpoint import checkpoint
 
 import bbkernels
-from bbkernels.cli.accuracy import projection
+from bbkernels.accuracy import projection
 from bbkernels.cli.bench import saved_bytes
 from bbkernels.kernels.backend import Backend
 

@@ -7,7 +7,7 @@ import torch
 from helpers import DEVICE, conv_relu, randn, small_densenet, small_vgg, stock, trained
 
 import bbkernels
-from bbkernels.kernels.recording import Layout
+from bbkernels.kernels.runtime.recording import Layout
 from bbkernels.nn import DenseBlock
 
 CASES = {

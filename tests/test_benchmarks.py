@@ -10,7 +10,7 @@ from helpers import DEVICE
 
 import bbkernels
 from bbkernels.cli.measure import MODELS, TASKS, Case, Workload, check_output
-from bbkernels.kernels.recording import Launch
+from bbkernels.kernels.runtime.recording import Launch
 from benchmarks import cases, report, sanitize, store, timeline
 from benchmarks.store import RESULTS, ROOT, Store
 

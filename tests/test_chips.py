@@ -13,7 +13,7 @@ from compile_for import BF16, CHIPS, launches
 from helpers import ROOT
 
 import bbkernels
-from bbkernels.kernels.compiler import variant_of
+from bbkernels.kernels.runtime.compiler import variant_of
 
 
 @pytest.mark.slow

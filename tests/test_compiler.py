@@ -11,9 +11,10 @@ from compile_for import BF16, CHIPS, launches
 from helpers import DEVICE, assert_accurate, randn, small_densenet, trained
 from torch import nn
 
-from bbkernels.kernels import compiler, tiles
+from bbkernels.kernels import tiles
 from bbkernels.kernels.chip import Chip
-from bbkernels.kernels.gpu import chip_of
+from bbkernels.kernels.runtime import compiler
+from bbkernels.kernels.runtime.gpu import chip_of
 from bbkernels.nn import DenseBlock, FusedSequential, dispatch
 
 pytestmark = [pytest.mark.compiled, pytest.mark.core]

@@ -7,7 +7,7 @@ from torch import nn
 
 from bbkernels.cli.measure import Case, Workload
 from bbkernels.kernels import hopper_rules
-from bbkernels.kernels.gpu import chip_of
+from bbkernels.kernels.runtime.gpu import chip_of
 from bbkernels.nn import FusedSequential
 
 pytestmark = [pytest.mark.simulator, pytest.mark.core]

@@ -5,7 +5,7 @@ import torch
 from helpers import assert_close, assert_like_stock, randn, small_densenet, small_vgg, stock
 
 import bbkernels
-from bbkernels.cli.accuracy import projection
+from bbkernels.accuracy import projection
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 

@@ -10,9 +10,10 @@ from helpers import DEVICE, assert_close, assert_like_stock, conv_relu, results,
 
 import bbkernels
 from bbkernels import mode
-from bbkernels.kernels import backend, native, plan
+from bbkernels.kernels import backend
 from bbkernels.kernels.backend import Precision
-from bbkernels.kernels.gpu import gpu_of
+from bbkernels.kernels.runtime import extension, plan
+from bbkernels.kernels.runtime.gpu import gpu_of
 from bbkernels.nn import dispatch
 
 pytestmark = pytest.mark.usefixtures("fresh_programs")
@@ -79,12 +80,12 @@ def test_an_error_while_a_kernel_runs_is_never_swallowed(monkeypatch):
 
 
 def test_an_extension_that_cannot_be_imported(monkeypatch):
-    def extension():
+    def load():
         raise ImportError("version GLIBCXX_3.4.32 not found")
 
     monkeypatch.delenv("BBKERNELS_NATIVE", raising=False)
-    monkeypatch.setattr(native, "extension", extension)
-    assert "GLIBCXX" in native.why_unavailable.__wrapped__()
+    monkeypatch.setattr(extension, "load", load)
+    assert "GLIBCXX" in extension.why_unavailable.__wrapped__()
 
 
 @pytest.mark.simulator

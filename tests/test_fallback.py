@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import bbkernels
-from bbkernels.cli.accuracy import projection
+from bbkernels.accuracy import projection
 from bbkernels.cli.bench import saved_bytes
 
 pytestmark = pytest.mark.usefixtures("no_tf32")

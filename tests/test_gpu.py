@@ -8,10 +8,10 @@ from compile_for import CHIPS
 from helpers import DEVICE, DTYPES, ON_GPU, assert_accurate, kernels_of, randn, results, small_densenet, trained
 
 import bbkernels
-from bbkernels.cli.accuracy import relative_error
-from bbkernels.kernels import launchers
+from bbkernels.accuracy import relative_error
 from bbkernels.kernels.chip import Chip
-from bbkernels.kernels.gpu import chip_of, gpu_of
+from bbkernels.kernels.runtime import launchers
+from bbkernels.kernels.runtime.gpu import chip_of, gpu_of
 from bbkernels.nn import DenseBlock, dispatch
 from bbkernels.ops.cache import forget_programs
 from bbkernels.ops.program import MOST_PROGRAMS, program_for
@@ -147,7 +147,7 @@ def test_a_buffer_of_more_than_2_to_the_31_elements(hopper, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_stream_of_new_sizes_stops_compiling_and_growing(model):
-    from bbkernels.kernels import compiler
+    from bbkernels.kernels.runtime import compiler
 
     def survey(sizes):
         for size in sizes:

@@ -11,8 +11,8 @@ from helpers import DEVICE, assert_like_stock, assert_same_story, conv_relu, ran
 from torch import nn
 
 import bbkernels
-from bbkernels.kernels import plan
 from bbkernels.kernels.backend import Backend
+from bbkernels.kernels.runtime import plan
 from bbkernels.nn import DenseBlock, FusedSequential, memo
 from bbkernels.ops.program import MOST_PROGRAMS, Program, program_for
 

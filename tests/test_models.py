@@ -26,9 +26,9 @@ from helpers import (
 from torch import nn
 
 import bbkernels
-from bbkernels.cli.accuracy import projection
+from bbkernels.accuracy import projection
 from bbkernels.cli.bench import saved_bytes
-from bbkernels.kernels.gpu import SUPPLIER_VARIABLE
+from bbkernels.kernels.runtime.gpu import SUPPLIER_VARIABLE
 from bbkernels.nn import BNReLUConv2d, DenseBlock, Transition
 
 pytestmark = pytest.mark.usefixtures("no_tf32")

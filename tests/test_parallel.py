@@ -9,7 +9,7 @@ import torch.distributed as dist
 from helpers import DEVICE, assert_close, randn, results, small_densenet, stock
 
 import bbkernels
-from bbkernels.cli.accuracy import projection
+from bbkernels.accuracy import projection
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 

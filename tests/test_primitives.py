@@ -6,11 +6,10 @@ import pytest
 import torch
 from helpers import COMPILED, DEVICE, DTYPES, ON_GPU, randn
 
-from bbkernels.cli.accuracy import floor_of, relative_error
+from bbkernels.accuracy import floor_of, relative_error
 from bbkernels.kernels import hopper_rules, tiles
 from bbkernels.kernels.backend import Backend, Precision
 from bbkernels.kernels.chip import Chip
-from bbkernels.kernels.gpu import chip_of
 from bbkernels.kernels.primitives import (
     IDENTITY,
     Activation,
@@ -25,8 +24,9 @@ from bbkernels.kernels.primitives import (
     Sink,
     channels_last_strides,
 )
-from bbkernels.kernels.recording import Layout
-from bbkernels.kernels.tally import kernels_run
+from bbkernels.kernels.runtime.gpu import chip_of
+from bbkernels.kernels.runtime.recording import Layout
+from bbkernels.kernels.runtime.tally import kernels_run
 
 pytestmark = pytest.mark.kernels
 CHIP = chip_of(DEVICE)

@@ -20,8 +20,8 @@ from hypothesis import strategies as st
 import bbkernels
 from bbkernels.kernels.chip import Chip
 from bbkernels.kernels.hopper_rules import ROUND_PIXELS, WIDEST_STRIP, walk
-from bbkernels.kernels.plan import pack_arena
-from bbkernels.kernels.recording import Layout
+from bbkernels.kernels.runtime.plan import pack_arena
+from bbkernels.kernels.runtime.recording import Layout
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 without_shrinking = settings(seeded, phases=[Phase.generate])  # which takes minutes where an example runs a network

@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bbkernels
-from bbkernels.cli.accuracy import projection, relative_error
-from bbkernels.kernels.tally import kernels_run
+from bbkernels.accuracy import projection, relative_error
+from bbkernels.kernels.runtime.tally import kernels_run
 from bbkernels.nn import DenseBlock, FusedSequential
 
 pytestmark = pytest.mark.usefixtures("no_tf32")

@@ -12,7 +12,7 @@ from helpers import ROOT
 pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="the simulator needs nvcc")
 SCRIPT = """
 import subprocess, sys, torch
-from bbkernels.kernels.gpu import chip_of
+from bbkernels.kernels.runtime.gpu import chip_of
 chip = chip_of(torch.device("cpu"))
 print(__name__, sys.argv[1:], chip.capability, chip.processors, flush=True)
 sys.exit(subprocess.call([sys.executable, __file__], cwd="/") if sys.argv[1:] else 3)

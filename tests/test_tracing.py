@@ -24,7 +24,7 @@ from torch._dynamo import lookup_backend
 from torchvision.models.feature_extraction import create_feature_extractor
 
 import bbkernels
-from bbkernels.cli.accuracy import projection
+from bbkernels.accuracy import projection
 from bbkernels.ops import library
 from bbkernels.ops.op import Op
 

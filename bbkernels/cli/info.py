@@ -10,10 +10,10 @@ import torch
 import bbkernels
 
 from .. import private
-from ..kernels import native
 from ..kernels.chip import interpreting
-from ..kernels.gpu import HAS_TRITON, chip_of, gpu_of, why_no_kernels
-from ..kernels.tally import kernels_run
+from ..kernels.runtime import extension
+from ..kernels.runtime.gpu import HAS_TRITON, chip_of, gpu_of, why_no_kernels
+from ..kernels.runtime.tally import kernels_run
 from ..mode import current_mode, fusion
 
 
@@ -51,7 +51,7 @@ def try_out(device: torch.device) -> str:
 
 
 def run(_: argparse.Namespace) -> int:
-    lines = versions() | {"extension": native.why_unavailable() or "in use", "fusion": current_mode()}
+    lines = versions() | {"extension": extension.why_unavailable() or "in use", "fusion": current_mode()}
     for index in range(torch.cuda.device_count()):
         lines[f"cuda:{index}"] = describe(torch.device("cuda", index))
     cpu = torch.device("cpu")

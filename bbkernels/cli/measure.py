@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 import bbkernels
 
-from ..kernels.gpu import default_device
-from .accuracy import autocast, relative_error
+from ..accuracy import autocast, relative_error
+from ..kernels.runtime.gpu import default_device
 
 MODELS = tuple(name for name in bbkernels.__all__ if name.startswith(("densenet", "vgg")))
 TASKS = ("inference", "training", "input-gradient", "perceptual")

@@ -13,10 +13,10 @@ from torchvision.models import DenseNet121_Weights
 
 import bbkernels
 
+from ..accuracy import judge, projection
 from ..kernels.chip import interpreting
-from ..kernels.gpu import default_device
-from ..kernels.tally import kernels_run
-from .accuracy import judge, projection
+from ..kernels.runtime.gpu import default_device
+from ..kernels.runtime.tally import kernels_run
 from .info import describe, listed
 from .photos import open_photo
 

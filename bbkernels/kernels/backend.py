@@ -14,10 +14,10 @@ from torch import Tensor
 from ..mode import refuse
 from ..private import constant_when_compiled
 from .chip import Chip
-from .gpu import is_gpu
 from .primitives import Primitives
-from .recording import Layout, Recording
 from .reference import Reference
+from .runtime.gpu import is_gpu
+from .runtime.recording import Layout, Recording
 
 Schedule = Callable[[Primitives, Sequence[Tensor]], dict[Any, Tensor]]
 CUDNN: Any = torch.backends.cudnn
@@ -126,8 +126,8 @@ class Backend:
     def prepare(self, schedule: Schedule, inputs: Sequence[Layout]) -> Executable:
         if self.chip is None:
             return Immediate(schedule, Reference(self.precision.dtype, self.device))
-        from .compiler import TooLarge  # noqa: PLC0415
-        from .plan import Plan  # noqa: PLC0415
+        from .runtime.compiler import TooLarge  # noqa: PLC0415
+        from .runtime.plan import Plan  # noqa: PLC0415
 
         # The rules only estimate what tiles need. Where a compiled kernel needs too much, try smaller ones.
         shrinks: Counter[Any] = Counter()

@@ -20,7 +20,7 @@ from .primitives import (
     packed_shape,
     pixels,
 )
-from .recording import Aligned, Long
+from .runtime.recording import Aligned, Long
 from .tiles import Problem, Tiles, ceil_div
 from .triton import conv, conv_backward, layout
 from .triton.arguments import Windows

@@ -18,7 +18,7 @@ from .primitives import (
     Pool,
     Sink,
 )
-from .recording import ALIGNMENT
+from .runtime.recording import ALIGNMENT
 
 BOTTLENECK, GROWTH = 128, 32
 Convs = Sequence[tuple[Filter, Activation]]

@@ -20,7 +20,7 @@ from .primitives import (
     Sink,
     pixels,
 )
-from .recording import Launch
+from .runtime.recording import Launch
 from .tiles import ceil_div
 
 STORE, POOL, GRADIENT, FROM_IMAGE = range(4)

@@ -4,7 +4,7 @@ from torch import Tensor
 from triton.language import constexpr
 
 from .primitives import Activation, Filter, GradientSink, Partials, Sink, aligned
-from .recording import Aligned
+from .runtime.recording import Aligned
 from .triton import arguments
 
 

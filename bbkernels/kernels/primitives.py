@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from .recording import contiguous_strides
+from .runtime.recording import contiguous_strides
 
 NO_WINNER = 255
 MOST_IMAGE_CHANNELS = 8

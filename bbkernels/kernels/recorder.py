@@ -12,7 +12,7 @@ from . import jobs, tiles
 from .chip import Chip
 from .operands import gradient_sink, sink
 from .primitives import Filter, GradientSink, Partials, Primitives, Sink
-from .recording import Aligned, Launch, Layout, Recording
+from .runtime.recording import Aligned, Launch, Layout, Recording
 from .tiles import Problem, Tiles, ceil_div
 from .triton import arguments, finish, layout, norm
 from .triton.arguments import FilterLayout

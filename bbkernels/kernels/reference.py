@@ -26,7 +26,7 @@ from .primitives import (
     pixels,
     window_of,
 )
-from .recording import Layout
+from .runtime.recording import Layout
 
 PIXEL_AXES = (0, 2, 3)
 

@@ -11,7 +11,7 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .. import private
 from ..kernels.backend import Precision
-from ..kernels.gpu import chip_of, is_gpu, why_no_kernels
+from ..kernels.runtime.gpu import chip_of, is_gpu, why_no_kernels
 from ..mode import current_mode, refuse
 from ..ops import library
 from ..ops.cache import facts_of

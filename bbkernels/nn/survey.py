@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from .. import private
 from ..kernels.primitives import pixels
-from ..kernels.recording import Call
+from ..kernels.runtime.recording import Call
 from ..ops.program import Program
 from ..ops.steps import Average, Conv, units
 from .advice import advice_for_run, why_outside

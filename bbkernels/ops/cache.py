@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.backend import Backend, Precision
 from ..kernels.chip import Chip
-from ..kernels.recording import Layout
+from ..kernels.runtime.recording import Layout
 from .program import MOST_PROGRAMS, Program, Signature, program_for
 from .shapes import Described
 

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from .. import private
 from ..kernels.backend import Backend, Precision
-from ..kernels.gpu import chip_of
-from ..kernels.recording import Layout
+from ..kernels.runtime.gpu import chip_of
+from ..kernels.runtime.recording import Layout
 from ..version import VERSION
 from .cache import ProgramCache
 from .op import Op

@@ -12,8 +12,8 @@ from torch import Tensor
 from .. import private
 from ..kernels.backend import Backend, Executable, Precision
 from ..kernels.primitives import Primitives
-from ..kernels.recording import ALIGNMENT, Layout
 from ..kernels.reference import ShapesOnly
+from ..kernels.runtime.recording import ALIGNMENT, Layout
 from . import plain
 from .backward import Backward
 from .forward import Forward

@@ -18,7 +18,7 @@ from ..kernels.primitives import (
     inside_border,
     reads_image,
 )
-from ..kernels.recording import Layout
+from ..kernels.runtime.recording import Layout
 from ..kernels.tiles import ceil_div
 from .shapes import Follower, Value
 from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, slots, units

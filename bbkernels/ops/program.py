@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import private
 from ..kernels.backend import Backend, Executable
 from ..kernels.primitives import Primitives, RunningStatistics, pixels
-from ..kernels.recording import Layout
+from ..kernels.runtime.recording import Layout
 from .op import Op
 from .outline import Outline, packs
 from .shapes import Described, Follower, Value, stock_format

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.primitives import channels_last_strides, pixels
-from ..kernels.recording import Layout
+from ..kernels.runtime.recording import Layout
 from .steps import Average, Block, Conv, MaxPool, Norm, Step
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..chip import Chip
+from ..tiles import ceil_div
 from . import tally
-from .chip import Chip
 from .gpu import gpu_of
 from .launchers import launcher_for
 from .recording import ALIGNMENT, Call, Launch, Layout, Recording, View
-from .tiles import ceil_div
 
 ARENA_ALIGNMENT = 1024
 Lifetime = tuple[int, int]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..kernels.backend import Precision
-from ..kernels.gpu import gpu_of
-from ..mode import fusion
+from .kernels.backend import Precision
+from .kernels.runtime.gpu import gpu_of
+from .mode import fusion
 
 ROUNDINGS = 4
 

@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from types import ModuleType
 
-WHY_NOT_BUILT = Path(__file__).parents[1] / "why_not_built.txt"  # setup.py writes it
+WHY_NOT_BUILT = Path(__file__).parents[2] / "why_not_built.txt"  # setup.py writes it
 
 
-def extension() -> ModuleType:
+def load() -> ModuleType:
     return importlib.import_module("bbkernels._C")
 
 
@@ -23,7 +23,7 @@ def why_unavailable() -> str | None:
     if switched_off():
         return "switched off by BBKERNELS_NATIVE=0"
     try:
-        problem = extension().driver_problem()
+        problem = load().driver_problem()
     except ModuleNotFoundError:
         return f"not built: {WHY_NOT_BUILT.read_text() if WHY_NOT_BUILT.exists() else 'pip has not installed it'}"
     except ImportError as error:

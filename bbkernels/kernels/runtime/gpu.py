@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import private
-from ..private import constant_when_compiled
-from . import native
-from .chip import INTERPRETER, Chip, interpreting
+from ... import private
+from ...private import constant_when_compiled
+from ..chip import INTERPRETER, Chip, interpreting
+from . import extension
 from .recording import Launch
 
 OLDEST_CAPABILITY = 80
@@ -60,10 +60,10 @@ def gpu_of(device: torch.device) -> Gpu | None:
         return None
     properties: Any = torch.cuda.get_device_properties(device)
     capability = properties.major * 10 + properties.minor
-    extension = None if native.why_unavailable() else native.extension()
-    hopper = capability == 90 and extension is not None
+    module = None if extension.why_unavailable() else extension.load()
+    hopper = capability == 90 and module is not None
     chip = Chip(capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, hopper)
-    return Gpu(properties.name, device.index, chip, extension)
+    return Gpu(properties.name, device.index, chip, module)
 
 
 @constant_when_compiled

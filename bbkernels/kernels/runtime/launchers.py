@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .chip import Chip
+from ..chip import Chip
 from .compiler import compile_all, is_constant
 from .gpu import Gpu, gpu_of
 from .recording import Launch, View, map_leaves

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.compiler import ASTSource, CompiledKernel
 
-from .chip import Chip
+from ..chip import Chip
 from .recording import Aligned, Launch, Long, View, map_leaves
 
 POINTERS = {

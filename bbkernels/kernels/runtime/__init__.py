@@ -1,0 +1,1 @@
+"""Records launches, compiles them, and replays them on a GPU. It knows nothing of any one kernel."""
