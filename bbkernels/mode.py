@@ -59,10 +59,11 @@ def refuse(what: str, reason: str, warn: bool) -> None:
 
 @contextlib.contextmanager
 def fusion(mode: str) -> Iterator[None]:
-    """Choose what happens inside a `with` block.
+    """Choose how layers run inside a `with` block, on all threads.
 
-    "auto" fuses what it can, and on a GPU warns of the rest. "strict" raises FusionError, with the reason,
-    where a recognised run would use its stock children. "off" always uses them.
+    Args:
+        mode: "auto" fuses what it can, and on a GPU warns of the rest. "strict" raises FusionError, with the
+            reason, where a recognised run would use its stock children. "off" always uses them.
     """
     choice = _Choice(mode, "The fusion mode")
     _choices.append(choice)

@@ -1,7 +1,7 @@
 """DenseNet (Huang et al., "Densely Connected Convolutional Networks", arXiv:1608.06993)."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,8 @@ from ..nn.head import HEAD
 from ..nn.memo import Stage
 from ..nn.reader import Children, Reader
 from ..nn.runs import named, why_not_plain
-from .weights import Checkpoint, Weights
+from .docstrings import inherit_args
+from .weights import Checkpoint, Weights, count_classes
 
 
 class DenseNet(nn.Module):
@@ -22,10 +23,10 @@ class DenseNet(nn.Module):
         growth_rate: channels that each layer adds.
         block_config: layers in each block.
         num_init_features: channels that the stem makes.
-        bn_size: a bottleneck's channels, in growth rates.
-        drop_rate: dropout after each layer.
+        bn_size: a bottleneck's channels, as a multiple of the growth rate.
+        drop_rate: the probability of dropout after each layer.
         num_classes: outputs of the classifier.
-        memory_efficient: recompute the bottlenecks in the backward pass.
+        memory_efficient: whether to save memory by recomputing the bottlenecks in the backward pass.
         compression: the share of channels that a transition keeps.
         bottleneck: whether a layer narrows by a 1x1 convolution first.
         stem: "imagenet" (7x7 at stride 2, BN, ReLU, max pool) or "cifar" (a 3x3 convolution alone).
@@ -94,38 +95,90 @@ class DenseNet(nn.Module):
 
 
 class NamedDenseNet(DenseNet):
-    """One of the paper's ImageNet networks. Other keywords go to `DenseNet`.
+    """One of the paper's ImageNet networks.
 
-    `weights` is a torchvision enum or its name, a Hugging Face id, or a file.
+    Args:
+        weights: the checkpoint to load: a torchvision enum or its name, such as "DEFAULT"; a Hugging Face id,
+            such as "timm/densenet121.tv_in1k"; or a path. None leaves the weights random.
+        progress: whether a download from torchvision shows a progress bar.
+        pretrained: torchvision's older way to ask for `weights="IMAGENET1K_V1"`.
+        num_classes: outputs of the classifier. None means as many as the checkpoint has, or else 1000.
+        drop_rate: the probability of dropout after each layer.
+        memory_efficient: whether to save memory by recomputing the bottlenecks in the backward pass.
+        bn_size: a bottleneck's channels, as a multiple of the growth rate.
+        compression: the share of channels that a transition keeps.
+        bottleneck: whether a layer narrows by a 1x1 convolution first.
+        stem: "imagenet" (7x7 at stride 2, BN, ReLU, max pool) or "cifar" (a 3x3 convolution alone).
+        in_channels: channels of the image.
     """
 
     _shape: ClassVar[tuple[int, tuple[int, ...], int]]
 
     def __init__(
-        self, weights: Weights = None, progress: bool = True, *, pretrained: bool = False, **kwargs: Any
+        self,
+        weights: Weights = None,
+        progress: bool = True,
+        *,
+        pretrained: bool = False,
+        num_classes: int | None = None,
+        drop_rate: float = 0,
+        memory_efficient: bool = False,
+        bn_size: int = 4,
+        compression: float = 0.5,
+        bottleneck: bool = True,
+        stem: str = "imagenet",
+        in_channels: int = 3,
     ) -> None:
         checkpoint = Checkpoint.find(type(self), weights, pretrained, progress)
-        checkpoint = checkpoint and checkpoint.with_plain_head()
-        super().__init__(*self._shape, **(checkpoint.sizes("classifier") if checkpoint else {}) | kwargs)
+        if checkpoint:
+            checkpoint = checkpoint.with_plain_head()
+        if num_classes is None:
+            num_classes = count_classes(checkpoint, head="classifier")
+        super().__init__(
+            *self._shape,
+            bn_size=bn_size,
+            drop_rate=drop_rate,
+            num_classes=num_classes,
+            memory_efficient=memory_efficient,
+            compression=compression,
+            bottleneck=bottleneck,
+            stem=stem,
+            in_channels=in_channels,
+        )
         if checkpoint:
             checkpoint.load_into(self)
 
 
+@inherit_args
 class DenseNet121(NamedDenseNet):
+    """DenseNet-121: blocks of 6, 12, 24 and 16 layers, at a growth rate of 32."""
+
     _shape = 32, (6, 12, 24, 16), 64
 
 
+@inherit_args
 class DenseNet161(NamedDenseNet):
+    """DenseNet-161: blocks of 6, 12, 36 and 24 layers, at a growth rate of 48."""
+
     _shape = 48, (6, 12, 36, 24), 96
 
 
+@inherit_args
 class DenseNet169(NamedDenseNet):
+    """DenseNet-169: blocks of 6, 12, 32 and 32 layers, at a growth rate of 32."""
+
     _shape = 32, (6, 12, 32, 32), 64
 
 
+@inherit_args
 class DenseNet201(NamedDenseNet):
+    """DenseNet-201: blocks of 6, 12, 48 and 32 layers, at a growth rate of 32."""
+
     _shape = 32, (6, 12, 48, 32), 64
 
 
+@inherit_args
 class DenseNet264(NamedDenseNet):
+    """DenseNet-264: blocks of 6, 12, 64 and 48 layers, at a growth rate of 32. torchvision has no weights for it."""
+
     _shape = 32, (6, 12, 64, 48), 64

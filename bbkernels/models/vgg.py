@@ -1,7 +1,7 @@
 """VGG (Simonyan and Zisserman, "Very Deep Convolutional Networks", arXiv:1409.1556)."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,8 @@ from ..nn import FusedSequential, dispatch
 from ..nn.obstacles import why_intercepted
 from ..nn.reader import Reader
 from ..nn.runs import square, why_not_plain
-from .weights import Checkpoint, Weights
+from .docstrings import inherit_args
+from .weights import Checkpoint, Weights, count_classes
 
 #: A layer is a number of 3x3 filters, a pair of filters and size, or "M" for a max pool.
 Layer = int | tuple[int, int] | str
@@ -26,7 +27,14 @@ STAGES = {
 
 
 def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channels: int = 3) -> FusedSequential:
-    """The `features` of a VGG, from a letter of the paper's table or a list like [64, "M", 128, (128, 1), "M"]."""
+    """The `features` of a VGG.
+
+    Args:
+        cfg: a letter of the paper's table, from "A" to "E", or a list like [64, "M", 128, (128, 1), "M"]. A number
+            is that many 3x3 filters, a pair is filters and their size, and "M" is a 2x2 max pool.
+        batch_norm: whether a BatchNorm2d follows each convolution.
+        in_channels: channels of the image.
+    """
     if isinstance(cfg, str):
         if cfg not in STAGES:
             raise ValueError(f"cfg is {cfg!r}; expected a list of layers or one of {', '.join(STAGES)}")
@@ -48,7 +56,15 @@ def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channel
 
 
 class VGG(nn.Module):
-    """Any VGG, with torchvision's arguments. A plain `nn.Sequential` as `features` is fused too."""
+    """Any VGG, with torchvision's arguments.
+
+    Args:
+        features: the convolutional layers, which end in 512 channels, as `make_layers` gives them. A plain
+            `nn.Sequential` becomes a `FusedSequential`, in place.
+        num_classes: outputs of the classifier.
+        init_weights: whether to initialize as torchvision does, `features` included.
+        dropout: the probability of dropout in the classifier.
+    """
 
     def __init__(
         self, features: nn.Module, num_classes: int = 1000, init_weights: bool = True, dropout: float = 0.5
@@ -100,51 +116,92 @@ def changes_nothing(pool: nn.Module, x: Tensor) -> bool:
 
 
 class NamedVGG(VGG):
-    """One of the paper's networks. Other keywords go to `VGG`.
+    """One of the paper's networks.
 
-    `weights` is a torchvision enum or its name, a Hugging Face id, or a file.
+    Args:
+        weights: the checkpoint to load: a torchvision enum or its name, such as "DEFAULT"; a Hugging Face id,
+            such as "timm/vgg16.tv_in1k"; or a path. None leaves the weights random.
+        progress: whether a download from torchvision shows a progress bar.
+        pretrained: torchvision's older way to ask for `weights="IMAGENET1K_V1"`.
+        num_classes: outputs of the classifier. None means as many as the checkpoint has, or else 1000.
+        init_weights: whether to initialize as torchvision does, rather than by each layer's default. It is
+            ignored when a checkpoint is loaded.
+        dropout: the probability of dropout in the classifier.
     """
 
     _shape: ClassVar[tuple[str, bool]]
 
     def __init__(
-        self, weights: Weights = None, progress: bool = True, *, pretrained: bool = False, **kwargs: Any
+        self,
+        weights: Weights = None,
+        progress: bool = True,
+        *,
+        pretrained: bool = False,
+        num_classes: int | None = None,
+        init_weights: bool = True,
+        dropout: float = 0.5,
     ) -> None:
         checkpoint = Checkpoint.find(type(self), weights, pretrained, progress)
         if checkpoint:
-            kwargs = checkpoint.sizes("classifier.6") | kwargs | {"init_weights": False}
-        super().__init__(make_layers(*self._shape), **kwargs)
+            init_weights = False
+        if num_classes is None:
+            num_classes = count_classes(checkpoint, head="classifier.6")
+        super().__init__(make_layers(*self._shape), num_classes=num_classes, init_weights=init_weights, dropout=dropout)
         if checkpoint:
             checkpoint.load_into(self)
 
 
+@inherit_args
 class VGG11(NamedVGG):
+    """VGG-11, the paper's configuration A."""
+
     _shape = "A", False
 
 
+@inherit_args
 class VGG13(NamedVGG):
+    """VGG-13, the paper's configuration B."""
+
     _shape = "B", False
 
 
+@inherit_args
 class VGG16(NamedVGG):
+    """VGG-16, the paper's configuration D."""
+
     _shape = "D", False
 
 
+@inherit_args
 class VGG19(NamedVGG):
+    """VGG-19, the paper's configuration E."""
+
     _shape = "E", False
 
 
+@inherit_args
 class VGG11_BN(NamedVGG):
+    """VGG-11, the paper's configuration A, with batch normalization."""
+
     _shape = "A", True
 
 
+@inherit_args
 class VGG13_BN(NamedVGG):
+    """VGG-13, the paper's configuration B, with batch normalization."""
+
     _shape = "B", True
 
 
+@inherit_args
 class VGG16_BN(NamedVGG):
+    """VGG-16, the paper's configuration D, with batch normalization."""
+
     _shape = "D", True
 
 
+@inherit_args
 class VGG19_BN(NamedVGG):
+    """VGG-19, the paper's configuration E, with batch normalization."""
+
     _shape = "E", True

@@ -31,6 +31,7 @@ RENAMES = (
     (r"^head\.fc\.", "classifier.6."),
 )
 SHOWN_KEYS = 5
+IMAGENET_CLASSES = 1000
 
 
 def torchvision_enum(name: str) -> Any:
@@ -145,11 +146,6 @@ class Checkpoint:
         (head,) = heads
         return Checkpoint(self.source, {key.replace(head, "classifier."): value for key, value in self.tensors.items()})
 
-    def sizes(self, head: str) -> dict[str, Any]:
-        """The constructor's arguments that the checkpoint decides, unless the caller gives them."""
-        weight = self.tensors.get(f"{head}.weight")
-        return {} if weight is None else {"num_classes": len(weight)}
-
     def load_into(self, model: nn.Module) -> None:
         own = model.state_dict()
         tensors = {key: value for key, value in own.items() if key.endswith("num_batches_tracked")} | self.tensors
@@ -166,3 +162,9 @@ class Checkpoint:
         if problems:
             raise RuntimeError(f"{self.source} does not fit {type(model).__name__}, so nothing was loaded.{problems}")
         model.load_state_dict(tensors)
+
+
+def count_classes(checkpoint: Checkpoint | None, head: str) -> int:
+    """The outputs of the checkpoint's linear layer `head`, or ImageNet's classes if there is none."""
+    weight = checkpoint.tensors.get(f"{head}.weight") if checkpoint else None
+    return IMAGENET_CLASSES if weight is None else len(weight)

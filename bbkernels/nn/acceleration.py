@@ -34,6 +34,9 @@ def accelerate(model: Model) -> Model:
     """Give the containers that bbkernels vouches for its own classes, in place, and return the model.
 
     Parameters, buffers, hooks and `state_dict` keys stay as they are, and so does everything else.
+
+    Args:
+        model: any module. Its dense blocks, transitions and sequences of convolutions are fused, at any depth.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"accelerate takes an nn.Module, but got a {type(model).__name__}")

@@ -55,8 +55,16 @@ class DenseLayer(PlainLayer):
 class DenseBlock(nn.ModuleDict):
     """Layers that each add `growth_rate` channels to everything before them.
 
-    Fused, they share one buffer, so no concatenation is copied. With `memory_efficient` the backward
-    pass also recomputes the bottlenecks.
+    Fused, they share one buffer, so no concatenation is copied. The children are `denselayer1` and so on.
+
+    Args:
+        num_layers: layers in the block.
+        num_input_features: channels of the input.
+        bn_size: a bottleneck's channels, as a multiple of the growth rate.
+        growth_rate: channels that each layer adds.
+        drop_rate: the probability of dropout after each layer.
+        memory_efficient: whether to save memory by recomputing the bottlenecks in the backward pass.
+        bottleneck: whether a layer narrows by a 1x1 convolution first.
     """
 
     _version = 2

@@ -20,6 +20,12 @@ WIDTH = 120
 
 @dataclass(frozen=True)
 class Explanation:
+    """What `explain` found. It prints as a table.
+
+    Args:
+        rows: one for each run, and for each convolution outside a run, in the order in which they ran.
+    """
+
     rows: tuple[Row, ...]
 
     @property
@@ -70,6 +76,14 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
 
     A compiled model is called uncompiled, and a parallel one without its wrapper. The model, the inputs and the
     random generators are put back as they were.
+
+    Args:
+        model: the module to call. Its hooks do run.
+        *inputs: its positional arguments.
+        **keywords: its keyword arguments.
+
+    Returns:
+        An `Explanation`, which prints as a table.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain takes an nn.Module, but got a {type(model).__name__}")

@@ -56,7 +56,11 @@ def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple
 class FeatureExtractor(nn.Module):
     """Returns `{name: feature map}` for the named layers of `model`, and runs nothing after the last.
 
-    Names are those of `model.named_modules()`. The model is shared, not copied, as `self.model`.
+    Args:
+        model: a sequence of layers, or a DenseNet or VGG of ours or torchvision's. It is shared, not copied, as
+            `self.model`.
+        names: the layers whose outputs to return, as `model.named_modules()` names them, down to the children of
+            a sequence or a transition.
     """
 
     def __init__(self, model: nn.Module, names: Iterable[str]) -> None:

@@ -10,7 +10,11 @@ from . import dispatch
 
 
 class FusedSequential(nn.Sequential):
-    """`nn.Sequential` that fuses the runs of children that it knows, and calls the others as they are."""
+    """`nn.Sequential` that fuses the runs of children that it knows, and calls the others as they are.
+
+    Args:
+        *args: the modules in the order of their calls, or one `OrderedDict` that names them.
+    """
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not torch.jit.is_scripting():
@@ -33,7 +37,14 @@ class Unit(FusedSequential):
 
 
 class BNReLUConv2d(Unit):
-    """`norm`, `relu` and `conv`, a size-keeping convolution that is fused at sizes 1 and 3."""
+    """`norm`, `relu` and `conv`, a size-keeping convolution that is fused at sizes 1 and 3.
+
+    Args:
+        in_channels: channels of the input.
+        out_channels: channels of the output.
+        kernel_size: the height and width of the filters.
+        bias: whether the convolution adds a bias.
+    """
 
     def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 1, bias: bool = False) -> None:
         super().__init__()
@@ -43,7 +54,14 @@ class BNReLUConv2d(Unit):
 
 
 class Transition(BNReLUConv2d):
-    """BN, ReLU, a 1x1 convolution and a 2x2 average pool, between two dense blocks."""
+    """BN, ReLU, a 1x1 convolution and a 2x2 average pool, between two dense blocks.
+
+    The children are `norm`, `relu`, `conv` and `pool`.
+
+    Args:
+        num_input_features: channels of the input.
+        num_output_features: channels of the output.
+    """
 
     def __init__(self, num_input_features: int, num_output_features: int) -> None:
         super().__init__(num_input_features, num_output_features)

@@ -24,14 +24,27 @@ CONVOLUTIONS = {"convolution", "_convolution", "cudnn_convolution_relu", "cudnn_
 
 @dataclass(frozen=True)
 class Row:
+    """One line of an `Explanation`: a run of layers, or a convolution outside any run.
+
+    Args:
+        name: its module, or its first and last, as `named_modules()` names them.
+        run: what it computes, such as "conv-BN-ReLU".
+        kernels: those of the forward pass; empty if the run is not fused.
+        reason: why it is not fused, or None if it is.
+        advice: what would fuse it.
+        convolutions: those that PyTorch computed, each by the name of the module that called it.
+        flops: the FLOPs of its convolutions, as stock computes them.
+        cudnn_flops: the FLOPs that its op's launches give to cuDNN.
+    """
+
     name: str
     run: str
-    kernels: tuple[str, ...]  # of the forward pass; empty if the run is not fused
+    kernels: tuple[str, ...]
     reason: str | None
-    advice: str = ""  # what would fuse it
-    convolutions: tuple[str, ...] = ()  # those that PyTorch computed, by the name of the module that called it
-    flops: int = 0  # of its convolutions, as stock computes them
-    cudnn_flops: int = 0  # that its op's launches give to cuDNN
+    advice: str = ""
+    convolutions: tuple[str, ...] = ()
+    flops: int = 0
+    cudnn_flops: int = 0
 
 
 def convolution_flops(name: str, arguments: Sequence[Any], out: Tensor) -> int:
