@@ -1,16 +1,42 @@
-"""The functions and flags of PyTorch's that we use and that are not public API.
+"""Every name of PyTorch's that we use and that is not public API.
 
-If a release of PyTorch drops one, the package still imports, and every run falls back with that reason.
+If a release of PyTorch drops one that `_find` looks up, the package still imports, and every run falls back with that
+reason.
 """
 
 import pkgutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+ModuleClass = TypeVar("ModuleClass", bound=type[nn.Module])
+
+#: The dictionaries in a module's `__dict__`.
+CHILD_REGISTRY = "_modules"
+TENSOR_REGISTRIES = ("_parameters", "_buffers")
+HOOK_REGISTRIES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+#: The name under which `Module.__call__` is defined.
+MODULE_CALL_NAME = "_wrapped_call_impl"
+#: The method of a module that runs its hooks and its `forward`.
+CALL_IMPLEMENTATION = "_call_impl"
+#: The method to which `Conv2d.forward` leaves its work.
+CONV_FORWARD = "_conv_forward"
+#: The child in which the wrapper that `torch.compile` returns keeps the model.
+COMPILED_CHILD = "_orig_mod"
+#: F.max_pool2d and its like are closures that this module makes.
+FUNCTIONAL_CLOSURES_MODULE = "torch._jit_internal"
+#: The operator that a traced TorchScript module calls to convolve.
+TRACED_CONVOLUTION = "_convolution"
+
+#: How often a tensor has been changed in place. It raises RuntimeError for an inference tensor.
+version_of = attrgetter("_version")
+
 _missing: list[str] = []
 
 
@@ -32,7 +58,7 @@ DefaultDeviceMode = _find("torch.utils._device:DeviceContext")
 DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode") or object
 _is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
 current_stream: Any = _find("torch._C:_cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
-_MODULE_CALL = torch.nn.Module.__call__
+_MODULE_CALL = nn.Module.__call__
 
 # These change as a program runs, so the functions below read them afresh.
 _find("torch.compiler:_is_exporting_flag")
@@ -40,7 +66,7 @@ _find("torch.autograd.forward_ad:_current_level")
 for _hooks in ("forward_pre", "forward", "backward_pre", "backward"):
     _find(f"torch.nn.modules.module:_global_{_hooks}_hooks")
 
-#: None, unless one of the names above is gone. Nothing else in this file may be used then.
+#: None, unless a name that `_find` looked up is gone. Nothing that rests on those names may be used then.
 WHY_UNSUPPORTED = f"torch {torch.__version__} lacks {_missing[0]}, which bbkernels needs" if _missing else None
 
 
@@ -51,7 +77,7 @@ def is_exporting() -> bool:
 
 def is_fx_tracing() -> bool:
     # FX replaces Module.__call__ while it traces, which is quicker to see than its flag.
-    return not is_dynamo_compiling() and torch.nn.Module.__call__ is not _MODULE_CALL and _is_fx_tracing()
+    return not is_dynamo_compiling() and nn.Module.__call__ is not _MODULE_CALL and _is_fx_tracing()
 
 
 def is_transforming() -> bool:
@@ -67,6 +93,38 @@ def has_global_hooks() -> bool:
         or state._global_backward_pre_hooks
         or state._global_backward_hooks
     )
+
+
+def children_of(module: Any) -> list[tuple[str, nn.Module]]:
+    """Unlike `named_children`, this lists a child as often as it was added."""
+    return list(module._modules.items())
+
+
+def child_registry(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def parameter_registry(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_registry(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def state_dict_version(version: int) -> Callable[[ModuleClass], ModuleClass]:
+    """A class decorator that sets the version which a `state_dict` records in its metadata."""
+
+    def decorate(kind: ModuleClass) -> ModuleClass:
+        kind._version = version
+        return kind
+
+    return decorate
+
+
+def inductor_freezing(enabled: bool) -> AbstractContextManager[Any]:
+    """Within it, Inductor may treat weights as constants."""
+    return torch._inductor.config.patch(freezing=enabled)
 
 
 def constant_when_compiled(function: Function) -> Function:

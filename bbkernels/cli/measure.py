@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import bbkernels
 
+from .. import private
 from ..accuracy import autocast, relative_error
 from ..kernels.runtime.gpu import default_device
 
@@ -137,7 +138,7 @@ def contending(contender: str, workload: Workload, backend: Any = "inductor") ->
         stack.enter_context(torch.backends.cudnn.flags(enabled=True, benchmark=workload.case.cudnn_benchmark))
         if contender.startswith("compiled"):
             torch.compiler.reset()
-            stack.enter_context(torch._inductor.config.patch(freezing=workload.case.task == "inference"))
+            stack.enter_context(private.inductor_freezing(enabled=workload.case.task == "inference"))
             workload.call = torch.compile(workload.model, backend=backend, dynamic=False)
         try:
             yield

@@ -12,6 +12,7 @@ from ..nn.head import HEAD
 from ..nn.memo import Stage
 from ..nn.reader import Children, Reader
 from ..nn.runs import named, why_not_plain
+from ..private import children_of
 from .docstrings import inherit_args
 from .weights import Checkpoint, Weights, count_classes
 
@@ -81,7 +82,7 @@ class DenseNet(nn.Module):
         return out
 
     def _with_head(self) -> Children:
-        return named("features", list(self.features._modules.items())) + HEAD
+        return named("features", children_of(self.features)) + HEAD
 
     def _pooled(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form

@@ -13,6 +13,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from .. import private
+
 Weights = enum.Enum | str | os.PathLike[str] | bool | None
 
 ENUM_NAME = re.compile(r"(\w+_Weights\.)?(DEFAULT|IMAGENET1K_\w+)")
@@ -23,7 +25,7 @@ FILE_SUFFIX = re.compile(
     re.I,
 )
 RENAMES = (
-    (r"(^|\.)_orig_mod\.", r"\1"),
+    (rf"(^|\.){private.COMPILED_CHILD}\.", r"\1"),
     (r"^((module|model)\.)+", ""),
     (r"(denselayer\d+\.(?:norm|conv))\.([12])\.", r"\1\2."),
     (r"^pre_logits\.fc1\.", "classifier.0."),

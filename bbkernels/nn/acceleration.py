@@ -18,7 +18,7 @@ OURS = {kind.__name__: kind for kind in (DenseBlock, SequentialDenseBlock, Fused
 
 def gains(module: nn.Module) -> bool:
     """A sequence of nothing but a convolution and its norm, say, is better left as it is."""
-    runs = find_runs(list(module._modules.items()), False, Reader())  # type: ignore[arg-type]
+    runs = find_runs(private.children_of(module), False, Reader())
     return any(BLOCK in run.roles or (CONV in run.roles and RELU in run.roles) for run in runs)
 
 

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .. import private
 from . import dispatch
 from .recompute import can_recompute, recomputed
 
@@ -52,6 +53,7 @@ class DenseLayer(PlainLayer):
         return out
 
 
+@private.state_dict_version(2)
 class DenseBlock(nn.ModuleDict):
     """Layers that each add `growth_rate` channels to everything before them.
 
@@ -66,8 +68,6 @@ class DenseBlock(nn.ModuleDict):
         memory_efficient: whether to save memory by recomputing the bottlenecks in the backward pass.
         bottleneck: whether a layer narrows by a 1x1 convolution first.
     """
-
-    _version = 2
 
     def __init__(
         self,

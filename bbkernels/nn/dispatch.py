@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -16,6 +17,7 @@ from ..mode import current_mode, refuse
 from ..ops import library
 from ..ops.cache import facts_of
 from ..ops.program import Program, Signature
+from ..private import children_of
 from .chain import Chain
 from .known import BLOCK, known
 from .memo import Stage
@@ -176,22 +178,17 @@ def sequential_is_replaced(container: nn.Module, x: Any) -> bool:
 
 
 def run_sequence(container: Any, x: Any) -> Any:
-    def children() -> Children:
-        return list(container._modules.items())
-
     def find(remaining: Children, reader: Reader) -> list[Run]:
         return find_runs(remaining, known(type(container)).kind == "unit", reader)
 
-    return formatted(*Call(container).stage(Stage(container, "", children, find), children(), x))
+    stage = Stage(container, "", partial(children_of, container), find)
+    return formatted(*Call(container).stage(stage, children_of(container), x))
 
 
 def run_block(block: Any, x: Any, concatenates: bool) -> Any:
-    def children() -> Children:
-        return list(block._modules.items())
-
     def find(layers: Children, reader: Reader) -> list[Run]:
         # The part leaves the block out, or the memo would keep its own container alive.
         return [block_run(Part(BLOCK, "", None), layers, concatenates, reader)]
 
-    stage = Stage(block, "", children, find)
-    return formatted(*Call(block, block.stock_forward).stage(stage, children(), x))
+    stage = Stage(block, "", partial(children_of, block), find)
+    return formatted(*Call(block, block.stock_forward).stage(stage, children_of(block), x))

@@ -89,7 +89,9 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
         raise TypeError(f"explain takes an nn.Module, but got a {type(model).__name__}")
     if reason := private.WHY_UNSUPPORTED or ("fusion is off" if current_mode() == "off" else None):
         return Explanation((Row("(model)", type(model).__name__, (), reason),))
-    while hasattr(model, "_orig_mod") or isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    while hasattr(model, private.COMPILED_CHILD) or isinstance(
+        model, nn.DataParallel | nn.parallel.DistributedDataParallel
+    ):
         (model,) = model.children()
 
     def survey_a_call() -> Survey:

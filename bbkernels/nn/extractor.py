@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .. import private
 from . import dispatch
 from .known import LEAF_ROLES, RELU, known
 from .memo import Stage
@@ -44,7 +44,8 @@ def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple
         raise ValueError(
             f"FeatureExtractor cannot stop inside {prefix or 'the model'}, whose forward has been replaced"
         )
-    children: Any = [(name, module._modules[name]) for name in entry.calls] or list(module._modules.items())
+    registry = private.child_registry(module)
+    children = [(name, registry[name]) for name in entry.calls] if entry.calls else list(registry.items())
     for name, child in named(prefix, children):
         if name in opened:
             yield from in_order(name, child, opened)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
+from .. import private
 from .head import HeadPool, HeadReLU
 
 CONV, NORM, RELU, MAX_POOL, AVERAGE_POOL, GLOBAL_POOL, BLOCK, DROPOUT, OTHER = "CNRMAGBD?"
@@ -53,12 +54,13 @@ DENSE_BLOCK = Known("block", functions=("torch.cat",))
 LAYER = Known("layer", functions=("torch.cat", f"{F}.dropout"))
 OUR_LAYER = replace(LAYER, recompute="memory_efficient", methods=("forward", "first_conv", "second_conv"))
 CHECKPOINTING_METHODS = ("forward", "any_requires_grad", "call_checkpoint_bottleneck")
+CONVOLUTION = Known("leaf", methods=("forward", private.CONV_FORWARD), functions=(f"{F}.conv2d",))
 BATCH_NORM = Known("leaf", functions=(f"{F}.batch_norm", "torch.batch_norm"))
 RECTIFIER = Known("leaf", functions=(f"{F}.relu", "torch.relu", "torch.relu_"))
 ADAPTIVE_POOL = Known("leaf", functions=(f"{F}.adaptive_avg_pool2d",))
 
 KNOWN = {
-    "torch.nn.modules.conv.Conv2d": Known("leaf", methods=("forward", "_conv_forward"), functions=(f"{F}.conv2d",)),
+    "torch.nn.modules.conv.Conv2d": CONVOLUTION,
     "torch.nn.modules.batchnorm.BatchNorm2d": BATCH_NORM,
     "torch.nn.modules.activation.ReLU": RECTIFIER,
     "torch.nn.modules.pooling.MaxPool2d": Known("leaf", functions=(f"{F}.max_pool2d", "torch.max_pool2d")),

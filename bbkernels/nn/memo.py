@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import private
 from ..ops.cache import ProgramCache
 from .chain import Chain
 from .reader import Children, Reader
@@ -41,7 +42,7 @@ def runs_user_code(segment: Segment) -> bool:
     module = segment.parts[0].module
     if segment.reason or not type(module).__module__.startswith("torch.nn."):
         return True
-    return bool(len(module._modules) or Reader().hooked(module) or Reader().overridden(module))
+    return bool(private.children_of(module) or Reader().hooked(module) or Reader().overridden(module))
 
 
 def module_ids(segment: Segment) -> set[int]:
@@ -74,7 +75,7 @@ class WatchedReading(Reading):
         """`remaining` is what is left of `children` to run."""
         watcher = Watcher()
         super().__init__(segments_of(find(remaining, watcher), watcher))
-        self._children, self._modules = children, list(map(MODULE, children))
+        self._children, self._child_modules = children, list(map(MODULE, children))
         ids = list(map(module_ids, self.segments)) if self.first_late < len(self.segments) else []
         everything = set[int]().union(*ids)
         early = [found for i, found in enumerate(ids) if i < self.first_late or isinstance(self.segments[i], Run)]
@@ -85,7 +86,7 @@ class WatchedReading(Reading):
 
     def _has_children(self, children: Children) -> bool:
         # Identity first, so that comparing the pairs never reaches a module's own ==.
-        return all(map(is_, map(MODULE, children), self._modules)) and children == self._children
+        return all(map(is_, map(MODULE, children), self._child_modules)) and children == self._children
 
     def holds(self, children: Children) -> bool:
         return self._has_children(children) and self._at_start.unchanged()
@@ -124,7 +125,7 @@ def after(children: Children, name: str) -> Children:
         if key == name:
             return children[index + 1 :]
         if name.startswith(f"{key}."):
-            inner: Any = [(f"{key}.{inner_key}", module) for inner_key, module in child._modules.items()]
+            inner = [(f"{key}.{inner_key}", module) for inner_key, module in private.children_of(child)]
             return after(inner, name) + children[index + 1 :]
     raise RuntimeError(f"{name} was removed from its container during the forward pass")
 

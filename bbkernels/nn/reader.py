@@ -4,10 +4,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..private import has_global_hooks
+from ..private import CHILD_REGISTRY, HOOK_REGISTRIES, has_global_hooks
 from .known import known
 
-HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 Children = list[tuple[str, nn.Module]]
 #: What `Reader.setting` gives for a value that can change unseen, such as a tensor or a list.
 MUTABLE = "a mutable value"
@@ -40,13 +39,13 @@ class Reader:
         return None
 
     def hooked(self, module: nn.Module) -> bool:
-        for name in HOOKS:
+        for name in HOOK_REGISTRIES:
             if len(getattr(module, name)) > 0:
                 return True
         return has_global_hooks()
 
     def children(self, module: nn.Module) -> Children:
-        return list(self.get(module, "_modules").items())
+        return list(self.get(module, CHILD_REGISTRY).items())
 
     def tensor(self, module: nn.Module, name: str) -> Tensor | None:
         return getattr(module, name, None)

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .. import private
+
 
 def is_plain(value: Any) -> bool:
     return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided and not value.is_meta
@@ -33,8 +35,9 @@ def containers_of(module: nn.Module) -> list[Any]:
     """Its attributes, and the registries, lists and sets among them."""
     found = [module.__dict__, *(value for value in module.__dict__.values() if isinstance(value, dict | list | set))]
     # FSDP swaps parameters in and out, and keeps its own record of which are in.
-    sharded = any(not (value is None or is_plain(value) or is_lazy(value)) for value in module._parameters.values())
-    return [container for container in found if not (sharded and container is module._parameters)]
+    parameters = private.parameter_registry(module)
+    sharded = any(not (value is None or is_plain(value) or is_lazy(value)) for value in parameters.values())
+    return [container for container in found if not (sharded and container is parameters)]
 
 
 @contextlib.contextmanager
@@ -42,7 +45,7 @@ def modules_restored(modules: list[nn.Module]) -> Iterator[None]:
     """Their classes and attributes. Lazy ones are given other parameters to initialize meanwhile."""
     kinds = [(module, type(module)) for module in modules]
     saved = [(container, contents(container)) for module in modules for container in containers_of(module)]
-    registries: list[Any] = [registry for module in modules for registry in (module._parameters, module._buffers)]
+    registries = [*map(private.parameter_registry, modules), *map(private.buffer_registry, modules)]
     for registry in registries:
         for name, tensor in registry.items():
             if is_lazy(tensor):

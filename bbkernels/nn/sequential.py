@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .. import private
 from . import dispatch
 
 
@@ -32,7 +33,7 @@ class Unit(FusedSequential):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return FusedSequential(OrderedDict(list(self._modules.items())[index]))
+            return FusedSequential(OrderedDict(private.children_of(self)[index]))
         return super().__getitem__(index)
 
 

@@ -13,11 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..private import constant_when_compiled
+from .. import private
 from .known import known
-
-#: F.max_pool2d and its like are closures that this module makes.
-MADE_BY = "torch._jit_internal"
 
 
 def is_stock_function(function: Any, module: str, name: str) -> bool:
@@ -25,7 +22,8 @@ def is_stock_function(function: Any, module: str, name: str) -> bool:
         return function.__name__ == name
     if type(function) is not FunctionType or hasattr(function, "__wrapped__"):
         return False
-    return function.__name__ == name and function.__globals__.get("__name__") in (module, MADE_BY)
+    defined_in = function.__globals__.get("__name__")
+    return function.__name__ == name and defined_in in (module, private.FUNCTIONAL_CLOSURES_MODULE)
 
 
 def is_stock_method(kind: type, name: str, defined_as: str) -> bool:
@@ -47,7 +45,10 @@ def judge(kind: type) -> tuple[list[str], list[tuple[Any, str]]]:
     """What has been replaced, and the attributes that were looked at."""
     entry = known(kind)
     # Each method by its owner, its name, and the name under which it was defined.
-    methods = [(kind, "__call__", "_wrapped_call_impl"), (nn.Module, "_call_impl", "_call_impl")]
+    methods = [
+        (kind, "__call__", private.MODULE_CALL_NAME),
+        (nn.Module, private.CALL_IMPLEMENTATION, private.CALL_IMPLEMENTATION),
+    ]
     methods += [(kind, name, name) for name in entry.methods]
     if issubclass(kind, nn.Sequential):  # a container of ours stands for it
         methods.append((nn.Sequential, "forward", "forward"))
@@ -101,7 +102,7 @@ def why_not_stock(kind: type) -> str | None:
     return _why_not_stock(kind, *[getattr(*place) for place in functions_of(kind)])
 
 
-@constant_when_compiled
+@private.constant_when_compiled
 def _why_not_stock(kind: type, *guarded: Any) -> str | None:
     replaced = current_verdicts().replaced(kind)
     return f"{replaced[0]} has been replaced" if replaced else None
@@ -110,7 +111,7 @@ def _why_not_stock(kind: type, *guarded: Any) -> str | None:
 _stock_forwards: dict[type, Any] = {}
 
 
-@constant_when_compiled
+@private.constant_when_compiled
 def has_stock_forward(kind: Any) -> bool:
     """A quicker test, for a container whose children are judged apart."""
     if _stock_forwards.get(kind) is kind.forward:

@@ -17,7 +17,7 @@ from .advice import advice_for_run, why_outside
 from .runs import Run
 
 #: What a dispatch mode sees of a convolution. In inference mode they reach it undecomposed.
-CONVOLUTIONS = {"convolution", "_convolution", "cudnn_convolution_relu", "cudnn_convolution_add_relu"} | {
+CONVOLUTIONS = {"convolution", private.TRACED_CONVOLUTION, "cudnn_convolution_relu", "cudnn_convolution_add_relu"} | {
     f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)
 }
 
@@ -78,7 +78,8 @@ class Survey(private.DispatchMode):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.rows: list[Row] = []
-        self._names = {id(module): name.replace("._orig_mod", "") for name, module in model.named_modules()}
+        wrapper = f".{private.COMPILED_CHILD}"
+        self._names = {id(module): name.replace(wrapper, "") for name, module in model.named_modules()}
         self._rows_by_module: dict[int, int] = {}  # of runs that have fallen back
         self._in_program = False
 
@@ -130,7 +131,10 @@ class Survey(private.DispatchMode):
         frame = inspect.currentframe()
         callers: list[Any] = []
         while frame := frame and frame.f_back:
-            if frame.f_code.co_name == "_call_impl" and id(module := frame.f_locals.get("self")) in self._names:
+            if (
+                frame.f_code.co_name == private.CALL_IMPLEMENTATION
+                and id(module := frame.f_locals.get("self")) in self._names
+            ):
                 callers.append(module)
         return callers
 

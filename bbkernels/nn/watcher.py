@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from ..private import has_global_hooks
-from .reader import HOOKS, Children, Reader
+from ..private import HOOK_REGISTRIES, TENSOR_REGISTRIES, child_registry, has_global_hooks
+from .reader import Children, Reader
 from .stock import Verdicts, current_verdicts
 
 
@@ -40,7 +40,7 @@ class Snapshot:
         self._global_hooks, self._verdicts = global_hooks, verdicts
         self._owners, self._keys, self._values = columns((row for one in modules for row in one.present.values()), 3)
         self._lacking, self._absent_keys = columns((row for one in modules for row in one.absent.values()), 2)
-        self._modules, self._kinds = columns((row for one in modules for row in one.kind), 2)
+        self._instances, self._kinds = columns((row for one in modules for row in one.kind), 2)
         hooks = [row for one in modules for row in one.hooks]
         self._unhooked, self._empty_hooks = columns((row[:2] for row in hooks if not row[2]), 2)
         self._hooked, self._other_hooks = columns((row[:2] for row in hooks if row[2]), 2)
@@ -55,7 +55,7 @@ class Snapshot:
             return (
                 all(map(is_, map(getitem, self._owners, self._keys), self._values))
                 and not any(map(contains, self._lacking, self._absent_keys))
-                and all(map(is_, map(type, self._modules), self._kinds))
+                and all(map(is_, map(type, self._instances), self._kinds))
                 and not any(map(getitem, self._unhooked, self._empty_hooks))
                 and (not self._hooked or all(map(getitem, self._hooked, self._other_hooks)))
                 and (not self._families or self._same_children())
@@ -109,12 +109,12 @@ class Watcher(Reader):
 
     def hooked(self, module: nn.Module) -> bool:
         state = module.__dict__
-        hooks = self._reads[id(module)].hooks = [(state, name, bool(state[name])) for name in HOOKS]
+        hooks = self._reads[id(module)].hooks = [(state, name, bool(state[name])) for name in HOOK_REGISTRIES]
         return any(had_any for _, _, had_any in hooks) or has_global_hooks()
 
     def children(self, module: nn.Module) -> Children:
         children = super().children(module)
-        self._reads[id(module)].family = [(module._modules, children)]
+        self._reads[id(module)].family = [(child_registry(module), children)]
         return children
 
     def tensor(self, module: nn.Module, name: str) -> Tensor | None:
@@ -125,7 +125,7 @@ class Watcher(Reader):
 
     def source(self, module: nn.Module, name: str) -> tuple[Any, str]:
         # DataParallel and FSDP leave weights as plain attributes, which hide any registered one.
-        for registry in ("_parameters", "_buffers"):
+        for registry in TENSOR_REGISTRIES:
             if name in module.__dict__[registry] and not self.has_own(module, name):
                 return self._watch(module, module.__dict__, registry), name
         return module.__dict__, name

@@ -5,19 +5,18 @@ error until then.
 """
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 from torch import Tensor
 
-VERSION = attrgetter("_version")
+from ..private import version_of
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:
     """How often each has been changed in place. Inference tensors keep no count."""
     try:
-        return list(map(VERSION, tensors))
+        return list(map(version_of, tensors))
     except RuntimeError:
-        return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+        return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors]
 
 
 class Reserve:
