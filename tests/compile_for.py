@@ -31,7 +31,7 @@ def launches(model, shape, precision, training, chip):
         torch.empty(shape, device="meta", requires_grad=True),
     )
     backend = Backend(x.device, precision, chip)
-    program = Program(chain.signer.sign(chain.tensors()), Described.of(x), backend, grad=training)
+    program = Program(chain.signature_cache.compute(chain.tensors()), Described.of(x), backend, grad=training)
     recordings = [backend.record(op.forward_schedule, op.input_layouts) for op in program.ops]
     if training:
         recordings += [backend.record(op.backward_schedule, list(op.saved_layouts.values())) for op in program.ops]

@@ -42,7 +42,8 @@ class Case:
 
     def __str__(self) -> str:
         extras = [] if self.channels_last else ["NCHW"]
-        extras += ["memory_efficient"] if self.memory_efficient else []
+        if self.memory_efficient:
+            extras.append("memory_efficient")
         return " ".join([self.model, self.task, f"{self.batch}x{self.height}x{self.width}", self.dtype, *extras])
 
 
@@ -58,11 +59,11 @@ class Workload:
     so it is for a perceptual loss, the squared error of its last feature map at each scale."""
 
     def __init__(self, case: Case, device: torch.device, model: Any = None) -> None:
-        self.case, self.device, dtype = case, device, DTYPES[case.dtype]
-        training, layout = (
-            case.task == "training",
-            torch.channels_last if case.channels_last else torch.contiguous_format,
-        )
+        self.case = case
+        self.device = device
+        dtype = DTYPES[case.dtype]
+        training = case.task == "training"
+        layout = torch.channels_last if case.channels_last else torch.contiguous_format
         stored = torch.float32 if training else dtype
         self.autocast = dtype if training else None
         torch.manual_seed(0)
@@ -71,7 +72,9 @@ class Workload:
             self.model: Any = getattr(bbkernels, case.model)(**options) if model is None else model
             self.x = torch.randn(case.batch, 3, case.height, case.width, dtype=stored).contiguous(memory_format=layout)
             self.labels = torch.randint(1000, (case.batch,))
-        self.model.to(device, stored, memory_format=layout).train(training).requires_grad_(training)
+        self.model.to(device, stored, memory_format=layout)
+        self.model.train(training)
+        self.model.requires_grad_(training)
         if case.task == "perceptual":
             self.model = bbkernels.FeatureExtractor(self.model.features, last_at_each_scale(self.model.features))
             with bbkernels.fusion("off"):
@@ -100,18 +103,22 @@ class Workload:
         return loss.detach()
 
 
+def flattened(out: Tensor | dict[str, Tensor]) -> Tensor:
+    tensors = out.values() if isinstance(out, dict) else [out]
+    return torch.cat([tensor.flatten() for tensor in tensors])
+
+
 def check_output(workload: Workload) -> None:
     """Refuse the time of a wrong answer. The test suite has the strict rule; this is quick at any size."""
-    model, training = workload.model, workload.model.training
+    model = workload.model
+    training = workload.model.training
     outputs = []
     with torch.no_grad(), autocast(workload.device, workload.autocast):
         for mode in ("strict", "off"):
             with bbkernels.fusion(mode):
                 outputs.append(model.eval()(workload.x))
     model.train(training)
-    ours, stock = (
-        torch.cat([t.flatten() for t in (out.values() if isinstance(out, dict) else [out])]) for out in outputs
-    )
+    ours, stock = map(flattened, outputs)
     if not relative_error(ours, stock) < 0.05:
         raise RuntimeError(f"{workload.case}: our output is {relative_error(ours, stock):.1e} away from PyTorch's")
 
@@ -120,7 +127,8 @@ def captured(step: Callable[[], Any]) -> Callable[[], Any]:
     """`step` as the replay of a CUDA graph. Without a GPU, where the benchmarks rehearse, `step` itself."""
     if not torch.cuda.is_available():
         return step
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side = torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         for _ in range(3):
@@ -172,7 +180,8 @@ def warm_up(contender: str, workload: Workload) -> tuple[Callable[[], Any], floa
     workload.step()
     peak = torch.cuda.max_memory_allocated() / MIB
     torch.cuda.empty_cache()
-    return captured(workload.step) if contender.endswith("graph") else workload.step, peak, first
+    step = captured(workload.step) if contender.endswith("graph") else workload.step
+    return step, peak, first
 
 
 def milliseconds(step: Callable[[], Any], duration: float) -> float:

@@ -54,7 +54,8 @@ class DenseNet(nn.Module):
             raise ValueError(f"stem is {stem!r}; expected 'imagenet' or 'cifar'")
         if not 0 < compression <= 1:
             raise ValueError(f"compression is {compression}; expected more than 0 and at most 1")
-        self.features = features = FusedSequential()
+        features = FusedSequential()
+        self.features = features
         width = num_init_features
         if stem == "cifar":
             features.conv0 = nn.Conv2d(in_channels, width, 3, padding=1, bias=False)
@@ -91,7 +92,8 @@ class DenseNet(nn.Module):
             ):
                 # The memo is kept in `features`, so that it goes if they are replaced.
                 stage = Stage(self.features, "with the head", self._with_head, dispatch.find_any)
-                return dispatch.formatted(*dispatch.Call(self).stage(stage, self._with_head(), x))
+                out, pending_format = dispatch.ContainerCall(self).stage(stage, self._with_head(), x)
+                return dispatch.formatted(out, pending_format)
         return F.adaptive_avg_pool2d(F.relu(self.features(x), inplace=True), (1, 1))
 
 

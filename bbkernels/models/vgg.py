@@ -26,6 +26,17 @@ STAGES = {
 }
 
 
+def configuration(letter: str) -> list[Layer]:
+    """The layers in one column of the paper's table."""
+    if letter not in STAGES:
+        raise ValueError(f"cfg is {letter!r}; expected a list of layers or one of {', '.join(STAGES)}")
+    layers: list[Layer] = []
+    for width, sizes in zip(WIDTHS, STAGES[letter], strict=True):
+        layers += [(width, int(size)) for size in sizes]
+        layers.append("M")
+    return layers
+
+
 def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channels: int = 3) -> FusedSequential:
     """The `features` of a VGG.
 
@@ -36,10 +47,7 @@ def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channel
         in_channels: channels of the image.
     """
     if isinstance(cfg, str):
-        if cfg not in STAGES:
-            raise ValueError(f"cfg is {cfg!r}; expected a list of layers or one of {', '.join(STAGES)}")
-        stages = [[(width, int(size)) for size in sizes] for width, sizes in zip(WIDTHS, STAGES[cfg], strict=True)]
-        cfg = [layer for stage in stages for layer in (*stage, "M")]  # type: ignore[misc]
+        cfg = configuration(cfg)
     layers = FusedSequential()
     for layer in cfg:
         if layer == "M":
@@ -49,7 +57,8 @@ def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channel
             raise ValueError(f"cfg holds {layer!r}; expected 'M', a number of filters, or a pair of filters and size")
         width, size = layer if isinstance(layer, tuple) else (layer, 3)
         layers.append(nn.Conv2d(in_channels, width, size, padding=size // 2))
-        layers.extend([nn.BatchNorm2d(width)] if batch_norm else [])
+        if batch_norm:
+            layers.append(nn.BatchNorm2d(width))
         layers.append(nn.ReLU(inplace=True))
         in_channels = width
     return layers
@@ -83,7 +92,9 @@ class VGG(nn.Module):
             nn.Dropout(dropout),
             nn.Linear(4096, num_classes),
         )
-        for module in self.modules() if init_weights else ():
+        if not init_weights:
+            return
+        for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
             elif isinstance(module, nn.Linear):

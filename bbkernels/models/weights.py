@@ -62,9 +62,9 @@ def read(path: Path) -> Any:
                 f"{path} holds a pickled {unsafe[1]}, and loading that could run any code. If you trust the file, "
                 "load it with torch.load(weights_only=False) and save its state_dict alone"
             ) from error
-        cause = (
-            type(error).__name__ if isinstance(error, pickle.UnpicklingError) else f"{type(error).__name__}: {error}"
-        )
+        cause = type(error).__name__
+        if not isinstance(error, pickle.UnpicklingError):
+            cause += f": {error}"
         raise ValueError(f"{path} is truncated, damaged or not a checkpoint ({cause})") from error
 
 
@@ -90,14 +90,21 @@ def common_prefix(keys: list[str]) -> str:
     return max((prefix for prefix in candidates if all(key.startswith(prefix) for key in keys)), key=len, default="")
 
 
+def unnested(contents: Any) -> Any:
+    """The `state_dict` inside a training checkpoint."""
+    if isinstance(contents, Mapping):
+        for key in ("state_dict", "model_state_dict", "model"):
+            if key in contents:
+                return unnested(contents[key])
+    return contents
+
+
 def torchvision_keys(contents: Any, source: str) -> dict[str, Tensor]:
-    while isinstance(contents, Mapping) and (
-        nests := [key for key in ("state_dict", "model_state_dict", "model") if key in contents]
-    ):
-        contents = contents[nests[0]]
+    contents = unnested(contents)
     if not isinstance(contents, Mapping):
         raise ValueError(f"{source} holds a {type(contents).__name__}; expected a state_dict")
-    renamed, prefix = {}, common_prefix(list(map(str, contents)))
+    renamed = {}
+    prefix = common_prefix(list(map(str, contents)))
     for original, value in contents.items():
         key = str(original).removeprefix(prefix)
         for pattern, replacement in RENAMES:
@@ -105,7 +112,9 @@ def torchvision_keys(contents: Any, source: str) -> dict[str, Tensor]:
         if key in renamed:
             raise ValueError(f"{source} holds {key} twice, once as {original}")
         # timm's VGG keeps its first linear layers as convolutions.
-        renamed[key] = value.flatten(1) if key.startswith("classifier") and getattr(value, "ndim", 0) == 4 else value
+        if key.startswith("classifier") and getattr(value, "ndim", 0) == 4:
+            value = value.flatten(1)
+        renamed[key] = value
     return renamed
 
 
@@ -129,7 +138,8 @@ class Checkpoint:
             name = next(base.__name__ for base in kind.__mro__ if base.__module__.startswith("bbkernels."))
             chosen = torchvision_enum(f"{name}_Weights").verify(weights)
             contents = chosen.get_state_dict(progress=progress, check_hash=True, weights_only=True)
-        elif weights != "" and (path := Path(weights).expanduser()).exists():
+        elif weights != "" and Path(weights).expanduser().exists():
+            path = Path(weights).expanduser()
             contents = read(path / "model.safetensors" if path.is_dir() else path)
         elif isinstance(weights, str) and (repository := hub_id(weights)):
             contents = read(download(repository))
@@ -142,7 +152,8 @@ class Checkpoint:
 
     def with_plain_head(self) -> "Checkpoint":
         """For a DenseNet whose classifier was one linear layer in a sequence, as with a sigmoid after it."""
-        heads = {found[0] for key in self.tensors if (found := re.match(r"classifier\.(\d+\.)?", key))}
+        matches = [re.match(r"classifier\.(\d+\.)?", key) for key in self.tensors]
+        heads = {match[0] for match in matches if match}
         if len(heads) != 1:
             return self
         (head,) = heads

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from ..ops.cache import ProgramCache
-from ..ops.program import Signature, Signer
+from ..ops.program import Signature, SignatureCache
 from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step
 from .known import AVERAGE_POOL, CONV, MAX_POOL, NORM, RELU
 from .reader import Reader
@@ -44,7 +44,7 @@ class Chain:
             ]
             steps.append(Block(number, tuple(layers)))
         self.steps = (*steps, *self._flush(len(runs) - 1))
-        self.signer = Signer(self.steps, range(len(self._keys)))
+        self.signature_cache = SignatureCache(self.steps, range(len(self._keys)))
         self.recomputes = any(layer.recompute for run in runs for layer in run.layers or ())
 
     def tensors(self) -> list[Tensor]:
@@ -53,7 +53,9 @@ class Chain:
     def fetch(self) -> tuple[list[Tensor], Signature | None]:
         """The tensors, and their signature if they are described as on the last call."""
         tensors = self.tensors()
-        return tensors, None if is_dynamo_compiling() else self.signer.remembered(tensors)
+        if is_dynamo_compiling():
+            return tensors, None
+        return tensors, self.signature_cache.remembered(tensors)
 
     def momenta(self) -> list[Any]:
         """Of the norms that update their statistics. They are no part of the steps, since schedules change them."""
@@ -74,7 +76,9 @@ class Chain:
         return len(self._keys) - 1
 
     def _activation(self) -> tuple[Norm | None, bool]:
-        activation, self._norm, self._relu = (self._norm, self._relu), None, False
+        activation = (self._norm, self._relu)
+        self._norm = None
+        self._relu = False
         return activation
 
     def _flush(self, run: int) -> list[Any]:
@@ -93,8 +97,10 @@ class Chain:
             elif part.role == RELU:
                 self._relu = True
             elif part.role == CONV:
-                weight, bias = self._slot(module, "weight", reader), self._slot(module, "bias", reader)
-                steps.append(Conv(run, *self._activation(), weight, bias, *geometry(module, reader)[:2]))
+                weight = self._slot(module, "weight", reader)
+                bias = self._slot(module, "bias", reader)
+                size, stride, _ = geometry(module, reader)
+                steps.append(Conv(run, *self._activation(), weight, bias, size, stride))
             elif part.role == MAX_POOL:
                 steps.append(MaxPool(run, *self._activation(), geometry(module, reader)[0]))
             else:

@@ -51,7 +51,8 @@ observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 def call_stock(run: Run, x: Any, stock: Callable[[Any], Any] | None) -> Any:
     for part in run.parts:
         if part.role == BLOCK:
-            x = (stock or getattr(part.module, "stock_forward", part.module))(x)
+            forward = stock or getattr(part.module, "stock_forward", part.module)
+            x = forward(x)
         elif not part.inner:
             x = part.module(x)
     return x
@@ -61,11 +62,12 @@ def on_gpu(x: Any) -> bool:
     return isinstance(x, Tensor) and is_gpu(x.device)
 
 
-class Call:
+class ContainerCall:
     """One call of a container. `stock` stands in for its children if it is a dense block."""
 
     def __init__(self, container: nn.Module, stock: Callable[[Any], Any] | None = None) -> None:
-        self.container, self.stock = container, stock
+        self.container = container
+        self.stock = stock
         self.observer = None if is_dynamo_compiling() else observer.get()
 
     def warns(self, x: Any) -> bool:
@@ -85,60 +87,74 @@ class Call:
             x = call_stock(run, x, self.stock)
         return x
 
-    def stage(self, stage: Stage, children: Children, x: Any, owed: Format = None) -> tuple[Any, Format]:
-        """The output, and the memory format that it is still owed. So may the input be.
+    def stage(self, stage: Stage, children: Children, x: Any, pending_format: Format = None) -> tuple[Any, Format]:
+        """The output, and the memory format to which it has yet to be converted. `pending_format` is the input's.
 
         `children` is what `stage.children` would give.
         """
-        reading, index, last_done = stage.reading(children), 0, None
+        reading = stage.reading(children)
+        index = 0
+        last_done = None
         while index < len(reading.segments):
             segment = reading.segments[index]
             tensors, signature = segment.fetch() if isinstance(segment, Chain) else ([], None)
             changed_meanwhile = index >= reading.first_late and not reading.holds_at(index, stage.children)
             lost_a_tensor = signature is None and type(None) in map(type, tensors)  # as when a bias is set to None
             if changed_meanwhile or lost_a_tensor:
-                reading, index = stage.reread(last_done), 0
+                reading = stage.reread(last_done)
+                index = 0
                 continue
             if isinstance(segment, Run):
-                x, owed = self.fall_back([segment], segment.reason, formatted(x, owed)), None
-            elif (reason := why_not_input(x, int(self.observer is not None))) or x.size(0) == 0:
-                x, owed = self.fall_back(segment.runs, reason, formatted(x, owed)), None
-            elif type(x) is not Tensor and not is_dynamo_compiling():
-                x, owed = self._through_subclass(formatted(x, owed), segment), None
+                x = self.fall_back([segment], segment.reason, formatted(x, pending_format))
+                pending_format = None
             else:
-                x, owed = self._chain(segment, tensors, signature, x, owed)
-            index, last_done = index + 1, segment
-        return x, owed
+                reason = why_not_input(x, int(self.observer is not None))
+                if reason or x.size(0) == 0:
+                    x = self.fall_back(segment.runs, reason, formatted(x, pending_format))
+                    pending_format = None
+                elif type(x) is not Tensor and not is_dynamo_compiling():
+                    x = self._through_subclass(formatted(x, pending_format), segment)
+                    pending_format = None
+                else:
+                    x, pending_format = self._chain(segment, tensors, signature, x, pending_format)
+            index += 1
+            last_done = segment
+        return x, pending_format
 
     def _through_subclass(self, x: Tensor, chain: Chain) -> Any:
         """The subclass wraps our result as it would an operator's."""
         if has_torch_function_unary(x):
             return handle_torch_function(self._through_subclass, (x,), x, chain)
-        return formatted(*self._chain(chain, *chain.fetch(), x, None))
+        tensors, signature = chain.fetch()
+        out, pending_format = self._chain(chain, tensors, signature, x, None)
+        return formatted(out, pending_format)
 
     def _chain(
-        self, chain: Chain, tensors: list[Tensor], signature: Signature | None, x: Tensor, owed: Format
+        self, chain: Chain, tensors: list[Tensor], signature: Signature | None, x: Tensor, pending_format: Format
     ) -> tuple[Tensor, Format]:
-        device, precision, compiling = x.device, Precision.of(x), is_dynamo_compiling()
+        device = x.device
+        precision = Precision.of(x)
+        compiling = is_dynamo_compiling()
         reason = None if signature else why_not_tensors(chain, tensors)
         no_kernels = why_no_kernels(device, precision.dtype)
         if reason or (no_kernels and (compiling or not chain.recomputes)):
-            return self.fall_back(chain.runs, reason or no_kernels, formatted(x, owed)), None
+            return self.fall_back(chain.runs, reason or no_kernels, formatted(x, pending_format)), None
         if compiling:
             out = library.run_chain(chain.steps, x, tensors, chain.momenta(), precision)
             chain.count_batch()
             return out, None
 
-        chip, on_reference = None, None
+        chip = None
+        on_reference = None
         if no_kernels:
             on_reference = f"{no_kernels}, so the shared buffer runs on PyTorch's operators"
             self._refuse(chain.runs, on_reference, x)
         else:
             chip = chip_of(device)
-        signature = signature or chain.signer.sign(tensors)
+        signature = signature or chain.signature_cache.compute(tensors)
         program = chain.programs.find(signature, facts_of(x), precision, chip, torch.is_grad_enabled())
         if reason := program.why_unprepared():
-            return self.fall_back(chain.runs, reason, formatted(x, owed)), None
+            return self.fall_back(chain.runs, reason, formatted(x, pending_format)), None
         momenta = chain.momenta()
         if self.observer is None:
             out = program(x, tensors, momenta)
@@ -147,11 +163,11 @@ class Call:
                 self.container, chain.runs, program, on_reference, lambda: program(x, tensors, momenta)
             )
         chain.count_batch()
-        return out, owed or program.output_format
+        return out, pending_format or program.output_format
 
 
-def formatted(x: Any, owed: Format) -> Any:
-    return x if owed is None else x.contiguous(memory_format=owed)
+def formatted(x: Any, pending_format: Format) -> Any:
+    return x if pending_format is None else x.contiguous(memory_format=pending_format)
 
 
 def bypassed(x: Any) -> bool:
@@ -173,16 +189,17 @@ def sequential_is_replaced(container: nn.Module, x: Any) -> bool:
     if has_stock_forward(nn.Sequential):
         return False
     if current_mode() != "off":
-        refuse(type(container).__name__, "Sequential.forward has been replaced", Call(container).warns(x))
+        refuse(type(container).__name__, "Sequential.forward has been replaced", ContainerCall(container).warns(x))
     return True
 
 
 def run_sequence(container: Any, x: Any) -> Any:
     def find(remaining: Children, reader: Reader) -> list[Run]:
-        return find_runs(remaining, known(type(container)).kind == "unit", reader)
+        return find_runs(remaining, known(type(container)).kind == "single_run", reader)
 
     stage = Stage(container, "", partial(children_of, container), find)
-    return formatted(*Call(container).stage(stage, children_of(container), x))
+    out, pending_format = ContainerCall(container).stage(stage, children_of(container), x)
+    return formatted(out, pending_format)
 
 
 def run_block(block: Any, x: Any, concatenates: bool) -> Any:
@@ -191,4 +208,5 @@ def run_block(block: Any, x: Any, concatenates: bool) -> Any:
         return [block_run(Part(BLOCK, "", None), layers, concatenates, reader)]
 
     stage = Stage(block, "", partial(children_of, block), find)
-    return formatted(*Call(block, block.stock_forward).stage(stage, children_of(block), x))
+    out, pending_format = ContainerCall(block, block.stock_forward).stage(stage, children_of(block), x)
+    return formatted(out, pending_format)

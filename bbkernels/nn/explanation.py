@@ -55,12 +55,13 @@ class Explanation:
         return f"{share:.1%} of the convolutions' FLOPs are fused. cuDNN computes {self.cudnn_share:.1%}, within that."
 
     def __repr__(self) -> str:
-        first = max(len(name) for name in ["modules", *(row.name for row in self.rows)])
-        second = max(len(run) for run in ["run", *(row.run for row in self.rows)])
-        lines = [f"{'modules':{first}}  {'run':{second}}  served by"]
+        name_width = max(len(name) for name in ["modules", *(row.name for row in self.rows)])
+        run_width = max(len(run) for run in ["run", *(row.run for row in self.rows)])
+        lines = [f"{'modules':{name_width}}  {'run':{run_width}}  served by"]
         for row in self.rows:
             kernels = ", ".join(f"{name} x{n}" if n > 1 else name for name, n in Counter(row.kernels).items())
-            lines.append(f"{row.name:{first}}  {row.run:{second}}  {kernels or f'PyTorch: {row.reason}'}")
+            served_by = kernels or f"PyTorch: {row.reason}"
+            lines.append(f"{row.name:{name_width}}  {row.run:{run_width}}  {served_by}")
             if not row.reason:
                 continue
             notes = [f"to fuse it: {row.advice}"]
@@ -87,7 +88,8 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"explain takes an nn.Module, but got a {type(model).__name__}")
-    if reason := private.WHY_UNSUPPORTED or ("fusion is off" if current_mode() == "off" else None):
+    if private.WHY_UNSUPPORTED or current_mode() == "off":
+        reason = private.WHY_UNSUPPORTED or "fusion is off"
         return Explanation((Row("(model)", type(model).__name__, (), reason),))
     while hasattr(model, private.COMPILED_CHILD) or isinstance(
         model, nn.DataParallel | nn.parallel.DistributedDataParallel

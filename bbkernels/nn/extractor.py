@@ -18,8 +18,10 @@ from .stock import has_stock_forward
 def containers_of(names: Iterable[str]) -> set[str]:
     found: set[str] = set()
     for name in names:
-        while name := name.rpartition(".")[0]:
-            found.add(name)
+        parent = name.rpartition(".")[0]
+        while parent:
+            found.add(parent)
+            parent = parent.rpartition(".")[0]
     return found
 
 
@@ -27,15 +29,16 @@ def never_writes_its_input(module: nn.Module) -> bool:
     if type(module) in LEAF_ROLES:
         return LEAF_ROLES[type(module)] != RELU
     kind = known(type(module)).kind
-    if kind in ("sequence", "unit"):
-        return any(map(never_writes_its_input, list(module.children())[:1]))
+    if kind in ("sequence", "single_run"):
+        first = next(module.children(), None)
+        return first is not None and never_writes_its_input(first)
     return kind in ("block", "norm_act")
 
 
 def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple[str, nn.Module | None]]:
     """The calls that `module` makes, and those inside the `opened` ones, whose ends None marks."""
     entry = known(type(module))
-    if entry.kind not in ("sequence", "unit", "classifier"):
+    if entry.kind not in ("sequence", "single_run", "classifier"):
         raise ValueError(
             f"FeatureExtractor cannot stop inside {prefix or 'the model'}, a {type(module).__name__}. "
             "Name whole children of an nn.Sequential, such as the model's `features`"
@@ -66,7 +69,8 @@ class FeatureExtractor(nn.Module):
 
     def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
         super().__init__()
-        self.model, self.names = model, [names] if isinstance(names, str) else [str(name) for name in names]
+        self.model = model
+        self.names = [names] if isinstance(names, str) else [str(name) for name in names]
         self.training = model.training
         reachable = [name for name, _ in in_order("", model, containers_of(self.names))]
         if not self.names or not set(self.names) <= set(reachable):
@@ -90,7 +94,7 @@ class FeatureExtractor(nn.Module):
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
         maps: dict[str, Tensor] = {}
-        memory_format: torch.memory_format | None = None
+        pending_format: torch.memory_format | None = None
         for name, children in self._stages():
             if children and not never_writes_its_input(children[0][1]) and any(x is kept for kept in maps.values()):
                 x = x.clone()
@@ -100,6 +104,6 @@ class FeatureExtractor(nn.Module):
             else:
                 # Between stages the image stays channels-last, and only what is returned is converted.
                 stage = Stage(self, name, partial(self._children_of, name), dispatch.find_any)
-                x, memory_format = dispatch.Call(self).stage(stage, children, x, memory_format)
-            maps[name] = dispatch.formatted(x, memory_format)
+                x, pending_format = dispatch.ContainerCall(self).stage(stage, children, x, pending_format)
+            maps[name] = dispatch.formatted(x, pending_format)
         return {name: maps[name] for name in self.names}

@@ -7,7 +7,16 @@ from torch import nn
 from .. import private
 from .head import HeadPool, HeadReLU
 
-CONV, NORM, RELU, MAX_POOL, AVERAGE_POOL, GLOBAL_POOL, BLOCK, DROPOUT, OTHER = "CNRMAGBD?"
+#: A role is one letter, so that a run's roles spell a pattern.
+CONV = "C"
+NORM = "N"
+RELU = "R"
+MAX_POOL = "M"
+AVERAGE_POOL = "A"
+GLOBAL_POOL = "G"
+BLOCK = "B"
+DROPOUT = "D"
+OTHER = "?"
 
 #: A subclass of one of these plays its role in a run, but keeps that run from being fused.
 LEAF_ROLES: dict[type[nn.Module], str] = {
@@ -27,7 +36,7 @@ class Known:
     """`kind` is one of:
 
     - "sequence": calls its children in order.
-    - "unit": likewise, and they are one run, which falls back whole.
+    - "single_run": likewise, and they are one run, which falls back whole.
     - "block": a dense block of "layer" children.
     - "layer": calls `calls`, or else all its children, and then drops out at `drop_rate`.
     - "classifier": begins by calling `calls` on its input.
@@ -48,7 +57,8 @@ class Known:
 F = "torch.nn.functional"
 BOTTLENECK = ("norm1", "relu1", "conv1", "norm2", "relu2", "conv2")
 SEQUENCE = Known("sequence", "FusedSequential")
-UNIT, TRANSITION = Known("unit"), Known("unit", "Transition")
+SINGLE_RUN = Known("single_run")
+TRANSITION = Known("single_run", "Transition")
 CLASSIFIER = Known("classifier", calls=("features",))
 DENSE_BLOCK = Known("block", functions=("torch.cat",))
 LAYER = Known("layer", functions=("torch.cat", f"{F}.dropout"))
@@ -73,8 +83,8 @@ KNOWN = {
     "bbkernels.nn.head.HeadReLU": RECTIFIER,
     "bbkernels.nn.head.HeadPool": ADAPTIVE_POOL,
     "bbkernels.nn.sequential.FusedSequential": Known("sequence"),
-    "bbkernels.nn.sequential.BNReLUConv2d": UNIT,
-    "bbkernels.nn.sequential.Transition": UNIT,
+    "bbkernels.nn.sequential.BNReLUConv2d": SINGLE_RUN,
+    "bbkernels.nn.sequential.Transition": SINGLE_RUN,
     "bbkernels.nn.dense.DenseBlock": DENSE_BLOCK,
     "bbkernels.nn.dense.SequentialDenseBlock": Known("block", concatenates=True),
     "bbkernels.nn.dense.DenseLayer": replace(OUR_LAYER, calls=BOTTLENECK),

@@ -25,13 +25,16 @@ def segments_of(runs: list[Run], reader: Reader) -> list[Segment]:
     """Fusable runs that follow one another become a chain; the others stay as they are."""
     segments: list[Segment] = []
     fusable: list[Run] = []
-    for run in [*runs, None]:
-        if run is not None and run.recognised and run.reason is None:
+    for run in runs:
+        if run.recognised and run.reason is None:
             fusable.append(run)
             continue
-        segments += [Chain(fusable, reader)] if fusable else []
-        segments += [] if run is None else [run]
-        fusable = []
+        if fusable:
+            segments.append(Chain(fusable, reader))
+            fusable = []
+        segments.append(run)
+    if fusable:
+        segments.append(Chain(fusable, reader))
     return segments
 
 
@@ -56,7 +59,8 @@ class Reading:
     """The segments that were made of some children. Those from `first_late` on come after user code."""
 
     def __init__(self, segments: list[Segment]) -> None:
-        self.segments, self.first_late = segments, len(segments)
+        self.segments = segments
+        self.first_late = len(segments)
         for index, segment in enumerate(segments[:-1]):
             if runs_user_code(segment):
                 self.first_late = index + 1
@@ -75,9 +79,10 @@ class WatchedReading(Reading):
         """`remaining` is what is left of `children` to run."""
         watcher = Watcher()
         super().__init__(segments_of(find(remaining, watcher), watcher))
-        self._children, self._child_modules = children, list(map(MODULE, children))
+        self._children = children
+        self._child_modules = list(map(MODULE, children))
         ids = list(map(module_ids, self.segments)) if self.first_late < len(self.segments) else []
-        everything = set[int]().union(*ids)
+        everything = {module for found in ids for module in found}
         early = [found for i, found in enumerate(ids) if i < self.first_late or isinstance(self.segments[i], Run)]
         self._at_start = watcher.snapshot(left_out=everything.difference(*early))
         self._late: dict[int, Snapshot] = {
@@ -115,7 +120,9 @@ class Memo:
 
 
 def memo_of(container: nn.Module) -> Memo:
-    memo: Memo = container.__dict__.get("_memo") or container.__dict__.setdefault("_memo", Memo())
+    memo: Memo | None = container.__dict__.get("_memo")
+    if memo is None:
+        memo = container.__dict__.setdefault("_memo", Memo())  # another thread may have made one meanwhile
     return memo
 
 
@@ -134,7 +141,10 @@ class Stage:
     """Children that are run in turn. `home` keeps their reading under `name`, and `children` lists them afresh."""
 
     def __init__(self, home: nn.Module, name: str, children: Callable[[], Children], find: Finder) -> None:
-        self.home, self.name, self.children, self.find = home, name, children, find
+        self.home = home
+        self.name = name
+        self.children = children
+        self.find = find
 
     def reading(self, children: Children) -> Reading:
         if torch.compiler.is_dynamo_compiling():
@@ -144,15 +154,18 @@ class Stage:
         if reading is None or not reading.holds(children):
             if reading is not None:
                 memo.readings.clear()  # the others may hold modules that the container no longer does
-            reading = memo.readings[self.name] = memo.read(children, children, self.find)
+            reading = memo.read(children, children, self.find)
+            memo.readings[self.name] = reading
         return reading
 
     def reread(self, last_done: Segment | None) -> Reading:
         """Of what has yet to run, once the reading has proved to be out of date."""
-        children = remaining = self.children()
+        children = self.children()
+        remaining = children
         if last_done is not None:
             last = last_done.runs[-1] if isinstance(last_done, Chain) else last_done
-            remaining = after(children, [part.name for part in last.parts if not part.inner][-1])
+            called = [part.name for part in last.parts if not part.inner]
+            remaining = after(children, called[-1])
         if torch.compiler.is_dynamo_compiling():
             return self.reading(remaining)
         memo = memo_of(self.home)

@@ -49,7 +49,9 @@ def why_not_input(x: Any, own_dispatch_modes: int) -> str | None:
     batch, _, height, width = x.shape
     if batch * height * width > MOST_PIXELS:
         return "the batch has more than 2^30 pixels"
-    return why_intercepted(x, own_dispatch_modes) or ("the input is on the meta device" if x.is_meta else None)
+    if reason := why_intercepted(x, own_dispatch_modes):
+        return reason
+    return "the input is on the meta device" if x.is_meta else None
 
 
 def why_not_tensors(chain: Chain, tensors: list[Tensor]) -> str | None:

@@ -28,7 +28,8 @@ def recomputed(modules: list[nn.Module], features: list[Tensor]) -> Tensor:
 
     def call(*parts: Tensor) -> Tensor:
         # The compiler recomputes from its graph instead.
-        x, again = torch.cat(parts, 1), not torch.compiler.is_dynamo_compiling() and next(calls) > 0
+        x = torch.cat(parts, 1)
+        again = not torch.compiler.is_dynamo_compiling() and next(calls) > 0
         for module, (weights, buffers) in zip(modules, states, strict=True):
             if again:
                 copies = {name: buffer.clone() for name, buffer in buffers.items()}

@@ -27,8 +27,10 @@ def refill(container: Any, before: list[Any]) -> None:
     if isinstance(container, dict):
         half = len(before) // 2
         container.update(dict(zip(before[:half], before[half:], strict=True)))
+    elif isinstance(container, list):
+        container.extend(before)
     else:
-        (container.extend if isinstance(container, list) else container.update)(before)
+        container.update(before)
 
 
 def containers_of(module: nn.Module) -> list[Any]:
@@ -77,7 +79,8 @@ def values_restored(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def generators_restored(gpus: Iterable[torch.device]) -> Iterator[None]:
-    pythons, numpys = random.getstate(), np.random.get_state()
+    pythons = random.getstate()
+    numpys = np.random.get_state()
     try:
         with torch.random.fork_rng(list(gpus)):
             yield

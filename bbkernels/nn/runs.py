@@ -27,9 +27,15 @@ LAYER_PATTERNS = ("NRCNRC", "NRC", "NRCNRCD", "NRCD")
 #: Kernel size, stride and padding.
 CONV_SHAPES = ((1, 1, 0), (3, 1, 1), (7, 2, 3))
 POOL_SHAPES = {MAX_POOL: ((2, 2, 0), (3, 2, 1)), AVERAGE_POOL: ((2, 2, 0),)}
-LABELS = dict(
-    zip("CNRMAGB", ("conv", "BN", "ReLU", "max pool", "average pool", "global pool", "dense block"), strict=True)
-)
+LABELS = {
+    CONV: "conv",
+    NORM: "BN",
+    RELU: "ReLU",
+    MAX_POOL: "max pool",
+    AVERAGE_POOL: "average pool",
+    GLOBAL_POOL: "global pool",
+    BLOCK: "dense block",
+}
 
 
 @dataclass(frozen=True)
@@ -131,7 +137,8 @@ def parts_of(name: str, module: nn.Module, reader: Reader) -> list[Part]:
 
 
 def norm_act_parts(name: str, module: nn.Module, reader: Reader) -> list[Part]:
-    reason, activation = why_not_plain(name, module, reader) or why_not_configured(NORM, name, module, reader), []
+    reason = why_not_plain(name, module, reader) or why_not_configured(NORM, name, module, reader)
+    activation = []
     for key, child in reader.children(module):
         reason = reason or why_not_plain(f"{name}.{key}", child, reader)
         if key == "act" and reader.kind(child) is nn.ReLU:
@@ -146,9 +153,13 @@ def named(prefix: str, children: Children) -> Children:
 
 
 def first_reason(parts: list[Part]) -> str | None:
-    reasons = [part.reason for part in parts if part.reason]
-    strangers = [f"{part.name} is a {type(part.module).__name__}" for part in parts if part.role == OTHER]
-    return [*reasons, *strangers, None][0]
+    for part in parts:
+        if part.reason:
+            return part.reason
+    for part in parts:
+        if part.role == OTHER:
+            return f"{part.name} is a {type(part.module).__name__}"
+    return None
 
 
 def layer_parts(children: Children, reader: Reader) -> list[Part]:
@@ -171,7 +182,8 @@ def dense_layer(name: str, layer: nn.Module, concatenates: bool, reader: Reader)
     children = dict(reader.children(layer))
     if not all(key in children for key in entry.calls):
         return f"{name} lacks one of {', '.join(entry.calls)}"
-    parts = layer_parts(named(name, [(key, children[key]) for key in entry.calls or children]), reader)
+    called = [(key, children[key]) for key in entry.calls or children]
+    parts = layer_parts(named(name, called), reader)
     if reason := why_not_plain(name, layer, reader) or first_reason(parts):
         return reason
     if "".join([part.role for part in parts]) not in LAYER_PATTERNS:
@@ -181,8 +193,12 @@ def dense_layer(name: str, layer: nn.Module, concatenates: bool, reader: Reader)
             reader.tensor(part.module, "bias") is not None or geometry(part.module, reader)[1] != 1
         ):
             return f"{part.name} has a bias or a stride"
-    dropper, key = (parts.pop().module, "p") if parts[-1].role == DROPOUT else (layer, "drop_rate")
-    rate = reader.setting(dropper, key) or 0.0
+    if parts[-1].role == DROPOUT:
+        dropper = parts.pop().module
+        rate = reader.setting(dropper, "p") or 0.0
+    else:
+        dropper = layer
+        rate = reader.setting(layer, "drop_rate") or 0.0
     if rate == MUTABLE or not 0 <= rate <= 1:
         return f"{name} has a dropout rate of {rate}"
     recompute = entry.recompute is not None and bool(reader.get(layer, entry.recompute))
@@ -200,21 +216,34 @@ def block_run(block: Part, children: Children, concatenates: bool, reader: Reade
     return Run([block], None, layers)
 
 
+def run_length(roles: str) -> int:
+    """Of the longest pattern with which `roles` begins. A part that begins none is a run by itself."""
+    for pattern in PATTERNS:
+        if roles.startswith(pattern):
+            return len(pattern)
+    return 1
+
+
 def match(parts: list[Part], reader: Reader) -> list[Run]:
-    roles, runs, start = "".join([part.role for part in parts]), [], 0
-    while start < len(parts):
-        length = len([*[pattern for pattern in PATTERNS if roles[start:].startswith(pattern)], OTHER][0])
-        members, following = parts[start : start + length], parts[start + length : start + length + 1]
+    roles = "".join([part.role for part in parts])
+    runs = []
+    end = 0
+    while end < len(parts):
+        start = end
+        end += run_length(roles[start:])
+        members = parts[start:end]
         first = members[0]
-        start += length
         if first.role == BLOCK:
             concatenates = known(reader.kind(first.module)).concatenates
             runs.append(block_run(first, reader.children(first.module), concatenates, reader))
             continue
         # A convolution or norm on its own has lost the rest of its run to whatever follows.
-        unfinished = roles[start - length : start] in ("C", "N", "CN")
-        stranger = [part for part in following if unfinished and known(type(part.module)).kind in ("unknown", "leaf")]
-        reason = first_reason(members + [part for part in stranger if part.role == OTHER])
+        suspects = members
+        if roles[start:end] in ("C", "N", "CN") and end < len(parts):
+            following = parts[end]
+            if following.role == OTHER and known(type(following.module)).kind in ("unknown", "leaf"):
+                suspects = [*members, following]
+        reason = first_reason(suspects)
         runs.append(Run(members, None if first.role == OTHER else reason))
     return runs
 
@@ -228,8 +257,8 @@ def find_runs(children: Children, whole: bool, reader: Reader) -> list[Run]:
     parts: list[Part] = []
     for name, child in children:
         kind = known(reader.kind(child)).kind
-        if kind in ("sequence", "unit") and not why_not_plain(name, child, reader):
-            runs += match(parts, reader) + find_runs(named(name, reader.children(child)), kind == "unit", reader)
+        if kind in ("sequence", "single_run") and not why_not_plain(name, child, reader):
+            runs += match(parts, reader) + find_runs(named(name, reader.children(child)), kind == "single_run", reader)
             parts = []
         else:
             parts += parts_of(name, child, reader)

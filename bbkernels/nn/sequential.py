@@ -28,7 +28,7 @@ class FusedSequential(nn.Sequential):
         return input
 
 
-class Unit(FusedSequential):
+class SingleRunSequential(FusedSequential):
     """Named children that make one run. A slice of it is a FusedSequential."""
 
     def __getitem__(self, index: Any) -> Any:
@@ -37,7 +37,7 @@ class Unit(FusedSequential):
         return super().__getitem__(index)
 
 
-class BNReLUConv2d(Unit):
+class BNReLUConv2d(SingleRunSequential):
     """`norm`, `relu` and `conv`, a size-keeping convolution that is fused at sizes 1 and 3.
 
     Args:

@@ -52,13 +52,14 @@ def judge(kind: type) -> tuple[list[str], list[tuple[Any, str]]]:
     methods += [(kind, name, name) for name in entry.methods]
     if issubclass(kind, nn.Sequential):  # a container of ours stands for it
         methods.append((nn.Sequential, "forward", "forward"))
-    methods = [method for method in methods if hasattr(*method[:2])]  # some releases of a package lack a helper
+    # Some releases of a package lack a helper.
+    methods = [(owner, name, first) for owner, name, first in methods if hasattr(owner, name)]
     functions = functions_of(kind)
     replaced = [f"{owner.__name__}.{name}" for owner, name, first in methods if not is_stock_method(owner, name, first)]
     for module, name in functions:
         if not is_stock_function(getattr(module, name), module.__name__, name):
             replaced.append(f"{module.__name__}.{name}")
-    return replaced, [method[:2] for method in methods] + functions
+    return replaced, [(owner, name) for owner, name, _ in methods] + functions
 
 
 class Verdicts:
@@ -79,7 +80,8 @@ class Verdicts:
             if kind not in self._replaced:
                 self._replaced[kind], attributes = judge(kind)
                 self._looked_at = {attribute: getattr(*attribute) for attribute in attributes} | self._looked_at
-                self._columns = (*zip(*self._looked_at, strict=True), tuple(self._looked_at.values()))
+                owners, names = zip(*self._looked_at, strict=True)
+                self._columns = (owners, names, tuple(self._looked_at.values()))
             return self._replaced[kind]
 
 
@@ -116,6 +118,7 @@ def has_stock_forward(kind: Any) -> bool:
     """A quicker test, for a container whose children are judged apart."""
     if _stock_forwards.get(kind) is kind.forward:
         return True
-    if stock := is_stock_method(kind, "forward", "forward"):
-        _stock_forwards[kind] = kind.forward
-    return stock
+    if not is_stock_method(kind, "forward", "forward"):
+        return False
+    _stock_forwards[kind] = kind.forward
+    return True

@@ -37,13 +37,14 @@ class Snapshot:
     """
 
     def __init__(self, modules: list[Reads], global_hooks: bool, verdicts: Verdicts) -> None:
-        self._global_hooks, self._verdicts = global_hooks, verdicts
+        self._global_hooks = global_hooks
+        self._verdicts = verdicts
         self._owners, self._keys, self._values = columns((row for one in modules for row in one.present.values()), 3)
         self._lacking, self._absent_keys = columns((row for one in modules for row in one.absent.values()), 2)
         self._instances, self._kinds = columns((row for one in modules for row in one.kind), 2)
         hooks = [row for one in modules for row in one.hooks]
-        self._unhooked, self._empty_hooks = columns((row[:2] for row in hooks if not row[2]), 2)
-        self._hooked, self._other_hooks = columns((row[:2] for row in hooks if row[2]), 2)
+        self._unhooked, self._empty_hooks = columns(((state, name) for state, name, had_any in hooks if not had_any), 2)
+        self._hooked, self._other_hooks = columns(((state, name) for state, name, had_any in hooks if had_any), 2)
         self._families, members = columns((row for one in modules for row in one.family), 2)
         self._live_children = [family.values() for family in self._families]
         self._sizes = list(map(len, members))
@@ -76,7 +77,8 @@ class Snapshot:
 class Watcher(Reader):
     def __init__(self) -> None:
         self._reads: dict[int, Reads] = defaultdict(Reads)  # by the module's id
-        self._global_hooks, self._verdicts = has_global_hooks(), current_verdicts()
+        self._global_hooks = has_global_hooks()
+        self._verdicts = current_verdicts()
 
     def snapshot(self, left_out: set[int]) -> Snapshot:
         """Of all that was read, except of the modules with those ids."""
@@ -109,7 +111,8 @@ class Watcher(Reader):
 
     def hooked(self, module: nn.Module) -> bool:
         state = module.__dict__
-        hooks = self._reads[id(module)].hooks = [(state, name, bool(state[name])) for name in HOOK_REGISTRIES]
+        hooks = [(state, name, bool(state[name])) for name in HOOK_REGISTRIES]
+        self._reads[id(module)].hooks = hooks
         return any(had_any for _, _, had_any in hooks) or has_global_hooks()
 
     def children(self, module: nn.Module) -> Children:

@@ -19,7 +19,7 @@ from ..kernels.runtime.recording import Layout
 from ..version import VERSION
 from .cache import ProgramCache
 from .op import Op
-from .program import Program, Signature, Signer, as_numbers, cut, signature_of
+from .program import Program, Signature, SignatureCache, as_numbers, cut, signature_of
 from .shapes import Described, stock_format
 from .steps import Conv, Step, decode, encode, running_slots, slots
 
@@ -31,7 +31,7 @@ class Request(NamedTuple):
     dtype: torch.dtype
     autocast: bool
     wanted: tuple[bool, ...]  # the gradient of x, and then of each tensor
-    signer: Signer
+    signature_cache: SignatureCache
     programs: ProgramCache
 
 
@@ -44,8 +44,8 @@ def dtype_named(name: str) -> torch.dtype:
 def parse(text: str) -> Request:
     _, encoded, dtype, autocast, wanted = ast.literal_eval(text)
     steps = tuple(map(decode, encoded))
-    signer = Signer(steps, [*slots(*steps), *running_slots(*steps)], wanted[1:])
-    return Request(steps, dtype_named(dtype), autocast, wanted, signer, ProgramCache())
+    signature_cache = SignatureCache(steps, [*slots(*steps), *running_slots(*steps)], wanted[1:])
+    return Request(steps, dtype_named(dtype), autocast, wanted, signature_cache, ProgramCache())
 
 
 def find_program(request: Request, signature: Signature, x: Layout, device: torch.device, fake: bool) -> Program:
@@ -60,9 +60,9 @@ def find_program(request: Request, signature: Signature, x: Layout, device: torc
 def program_of(text: str, x: Tensor, tensors: Sequence[Tensor], fake: bool = False) -> Program:
     request = parse(text)
     if fake:
-        signature = Signature(request.steps, request.signer.describe(tensors))
+        signature = Signature(request.steps, request.signature_cache.describe(tensors))
     else:
-        signature = request.signer.remembered(tensors) or request.signer.sign(tensors)
+        signature = request.signature_cache.remembered(tensors) or request.signature_cache.compute(tensors)
     return find_program(request, signature, Layout.of(x), x.device, fake)
 
 
@@ -74,7 +74,8 @@ def describe_inputs(x: Tensor, tensors: Sequence[Tensor]) -> str:
 
 @functools.lru_cache(MOST_OPERATORS)
 def parse_inputs(text: str, inputs: str, device: torch.device) -> tuple[torch.dtype, Signature]:
-    request, (x_dtype, layouts) = parse(text), ast.literal_eval(inputs)
+    request = parse(text)
+    (x_dtype, layouts) = ast.literal_eval(inputs)
     tensors = [
         Described(Layout(shape, strides, dtype_named(dtype)), device, wanted)
         for (shape, strides, dtype), wanted in zip(layouts, request.wanted[1:], strict=True)
@@ -125,7 +126,8 @@ def _(
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, tensors, text, _ = inputs
-    ctx.arguments = arguments = text, describe_inputs(x, tensors), list(x.shape), list(x.stride())
+    arguments = (text, describe_inputs(x, tensors), list(x.shape), list(x.stride()))
+    ctx.arguments = arguments
     op = backward_op(*arguments, x.device, fake=type(x) is not Tensor)
     count = len(op.output_layouts)
     ctx.save_for_backward(*op.to_save([x, *tensors, *output[count:]], output[:count]))
@@ -159,20 +161,23 @@ def run_chain(
 ) -> Tensor:
     """What `Program` does in eager mode, in a form that Dynamo can trace."""
     weights = {step.weight: Layout.of(tensors[step.weight]) for step in steps if isinstance(step, Conv)}
-    grad, memory_format = torch.is_grad_enabled(), stock_format(steps, Layout.of(x), weights)
+    grad = torch.is_grad_enabled()
+    memory_format = stock_format(steps, Layout.of(x), weights)
     trains = grad and any([tensor.requires_grad for tensor in [x, *tensors]])  # noqa: C419 - for Dynamo
     numbers = encode(tuple(as_numbers(momenta)))
-    for piece in cut(steps) if trains else [list(steps)]:
+    pieces = cut(steps) if trains else [list(steps)]
+    for piece in pieces:
         used = [tensors[slot] for slot in slots(*piece)]
         wanted = tuple([grad and tensor.requires_grad for tensor in [x, *used]])
-        text = repr(
-            (VERSION, tuple([encode(step) for step in piece]), str(precision.dtype), precision.autocast, wanted)
-        )
+        encoded = tuple([encode(step) for step in piece])
+        text = repr((VERSION, encoded, str(precision.dtype), precision.autocast, wanted))
         drops = any([layer.dropout for step in piece for layer in getattr(step, "layers", ())])  # noqa: C419
         outputs = chain(x, used, text, torch.rand((), device=x.device) if drops else None)
-        if running := [tensors[slot] for slot in running_slots(*piece)]:
+        running = [tensors[slot] for slot in running_slots(*piece)]
+        if running:
+            norms = len(running) // 3
             with torch.no_grad():
-                update_running(outputs[1], running, numbers[: len(running) // 3], x, used, text)
-            numbers = numbers[len(running) // 3 :]
+                update_running(outputs[1], running, numbers[:norms], x, used, text)
+            numbers = numbers[norms:]
         x = outputs[0]
     return x.contiguous(memory_format=memory_format)

@@ -20,7 +20,7 @@ from ..kernels.primitives import (
 )
 from ..kernels.runtime.recording import Layout
 from ..kernels.tiles import ceil_div
-from .shapes import Follower, Value
+from .shapes import ShapePropagator, Value
 from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, slots, units
 
 AFFINE_ROWS = 4
@@ -58,29 +58,34 @@ class Outline:
     """Steps on one input. Value i is the input of step i, and the last value is the output."""
 
     def __init__(
-        self, steps: Sequence[Step], x: Value, follower: Follower, wanted: frozenset[int], x_wanted: bool
+        self, steps: Sequence[Step], x: Value, propagator: ShapePropagator, wanted: frozenset[int], x_wanted: bool
     ) -> None:
         self.slots = tuple(slots(*steps))
         self.wanted = wanted.intersection(self.slots)
         self.saving = x_wanted or bool(self.wanted)
         self.steps = with_copies(steps, self.wanted, self.saving)
-        self.values = list(itertools.accumulate(self.steps, lambda x, step: follower.follow(step, x), initial=x))
-        self.layouts = follower.layouts
+        self.values = [x]
+        for step in self.steps:
+            self.values.append(propagator.propagate(step, self.values[-1]))
+        self.layouts = propagator.layouts
         #: Whether the gradient of each value is needed.
         self.flows = [x_wanted or not self.wanted.isdisjoint(slots(*self.steps[:i])) for i in range(len(self.values))]
-        self.norm_inputs = {unit.norm: follower.norm_inputs[unit.norm] for unit in units(*steps) if unit.norm}
-        ends = itertools.accumulate((AFFINE_ROWS * x.shape[1] for x in self.norm_inputs.values()), initial=0)
-        *starts, self.affines_size = ends
+        self.norm_inputs = {unit.norm: propagator.norm_inputs[unit.norm] for unit in units(*steps) if unit.norm}
+        sizes = [AFFINE_ROWS * value.shape[1] for value in self.norm_inputs.values()]
+        *starts, self.affines_size = itertools.accumulate(sizes, initial=0)
         self._affine_starts = dict(zip(self.norm_inputs, starts, strict=True))
         #: The layout of each dropout mask, by its layer.
-        self.masks = {
-            layer: Layout(value.layout.shape, value.layout.strides, torch.uint8)
-            for step, x in zip(self.steps, self.values, strict=False)
-            if isinstance(step, Block)
-            for layer in step.layers
-            if layer.dropout and (value := x.with_channels(self.growth(layer)))
-        }
-        self._plan_copies(follower.autocast)
+        self.masks: dict[Layer, Layout] = {}
+        for step, value in zip(self.steps, self.values, strict=False):
+            if isinstance(step, Block):
+                self._plan_masks(step, value)
+        self._plan_copies(propagator.autocast)
+
+    def _plan_masks(self, block: Block, x: Value) -> None:
+        for layer in block.layers:
+            if layer.dropout:
+                new = x.with_channels(self.growth(layer)).layout
+                self.masks[layer] = Layout(new.shape, new.strides, torch.uint8)
 
     def _plan_copies(self, autocast: torch.dtype | None) -> None:
         """Where autocast gives a stock convolution a cast copy, stock saves that, and the original is free to change.
@@ -114,7 +119,8 @@ class Outline:
         return self.layouts[layer.convs[-1].weight].shape[0]
 
     def affine(self, affines: Tensor, norm: Norm) -> Tensor:
-        start, channels = self._affine_starts[norm], self.norm_inputs[norm].shape[1]
+        start = self._affine_starts[norm]
+        channels = self.norm_inputs[norm].shape[1]
         return affines[start : start + AFFINE_ROWS * channels].view(AFFINE_ROWS, channels)
 
     def applies_early(self, unit: Unit) -> bool:
@@ -172,7 +178,9 @@ class Operands:
     """An op's tensors by name, as the primitives take them."""
 
     def __init__(self, outline: Outline, tensors: Mapping[Any, Tensor], affines: Tensor) -> None:
-        self._outline, self._tensors, self._affines = outline, tensors, affines
+        self._outline = outline
+        self._tensors = tensors
+        self._affines = affines
 
     def optional(self, slot: int | None) -> Tensor | None:
         return None if slot is None else self._tensors[slot]

@@ -53,13 +53,15 @@ def gradients(
 ) -> dict[Any, Tensor]:
     """Of the input, as "x", and of the wanted slots, except those that have been frozen since the forward pass."""
     create_graph = torch.is_grad_enabled()
-    names = [name for name in [*outline.wanted, *["x"] * outline.flows[0]] if tensors[name].requires_grad]
+    wanted: list[Any] = list(outline.wanted)
+    if outline.flows[0]:
+        wanted.append("x")
+    names = [name for name in wanted if tensors[name].requires_grad]
     if not names:
         return {}
     with torch.enable_grad():
         # Views, so that a weight used twice gets each use's share once.
         views = {name: tensors[name].view_as(tensors[name]) for name in names}
     out = compute(outline, {**tensors, **views}, dtype)
-    return dict(
-        zip(names, torch.autograd.grad(out, list(views.values()), gradient, create_graph=create_graph), strict=True)
-    )
+    results = torch.autograd.grad(out, list(views.values()), gradient, create_graph=create_graph)
+    return dict(zip(names, results, strict=True))

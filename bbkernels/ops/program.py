@@ -15,7 +15,7 @@ from ..kernels.primitives import Primitives, RunningStatistics, pixels
 from ..kernels.runtime.recording import Layout
 from .op import Op
 from .outline import Outline, packs
-from .shapes import Described, Follower, Value, stock_format
+from .shapes import Described, ShapePropagator, Value, stock_format
 from .steps import Average, Conv, MaxPool, Norm, Step, running_slots
 
 MOST_PROGRAMS = 128
@@ -39,11 +39,13 @@ class Signature:
 signature_of = functools.lru_cache(MOST_PROGRAMS)(Signature)
 
 
-class Signer:
+class SignatureCache:
     """Finds the signature of a list of tensors: at once, if they are described as the last ones were."""
 
     def __init__(self, steps: tuple[Step, ...], slots: Sequence[int], wanted: Sequence[bool] | None = None) -> None:
-        self._steps, self._slots, self._wanted = steps, slots, wanted
+        self._steps = steps
+        self._slots = slots
+        self._wanted = wanted
         self._last: dict[int, tuple[Any, Signature]] = {}
 
     def describe(self, tensors: Sequence[Tensor]) -> tuple[tuple[int, Described], ...]:
@@ -54,14 +56,16 @@ class Signer:
 
     def remembered(self, tensors: Sequence[Tensor]) -> Signature | None:
         last = self._last.get(len(tensors))
-        return last[1] if last and last[0].check(*tensors) else None
+        if last is None:
+            return None
+        guards, signature = last
+        return signature if guards.check(*tensors) else None
 
-    def sign(self, tensors: Sequence[Tensor]) -> Signature:
+    def compute(self, tensors: Sequence[Tensor]) -> Signature:
+        """The signature, which `remembered` gives from now on."""
         signature = signature_of(self._steps, self.describe(tensors))
-        self._last[len(tensors)] = (
-            private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None),
-            signature,
-        )
+        guards = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._last[len(tensors)] = (guards, signature)
         return signature
 
 
@@ -87,7 +91,8 @@ class Program:
     """Building one raises what stock PyTorch would, before anything has run or changed."""
 
     def __init__(self, signature: Signature, x: Described, backend: Backend, grad: bool) -> None:
-        steps, tensors = signature.steps, dict(signature.tensors)
+        steps = signature.steps
+        tensors = dict(signature.tensors)
         for tensor in tensors.values():
             if tensor.device != x.device:
                 raise RuntimeError(
@@ -95,19 +100,24 @@ class Program:
                 )
         if 0 in x.layout.shape[1:]:
             raise RuntimeError(f"Expected an image with channels and pixels, but got input{list(x.layout.shape)}")
-        self.backend, layouts = backend, {slot: tensor.layout for slot, tensor in tensors.items()}
-        follower = Follower(layouts, backend.precision.dtype if backend.precision.autocast else None)
+        self.backend = backend
+        layouts = {slot: tensor.layout for slot, tensor in tensors.items()}
+        propagator = ShapePropagator(layouts, backend.precision.dtype if backend.precision.autocast else None)
         wanted = frozenset(slot for slot, tensor in tensors.items() if grad and tensor.requires_grad)
-        value, flows = Value(x.layout.shape, x.layout.dtype), grad and x.requires_grad
+        value = Value(x.layout.shape, x.layout.dtype)
+        flows = grad and x.requires_grad
         self.output_format = stock_format(steps, x.layout, layouts)
         # An image that is packed first is read in either format.
         self.input_format = stock_format((), x.layout, {}) if packs(steps[0], layouts) else torch.channels_last
         layout = value.layout if self.input_format == torch.channels_last else x.layout.contiguous
         self.ops: list[Op] = []
-        for piece in cut(steps) if wanted or flows else [list(steps)]:
-            outline = Outline(piece, value, follower, wanted, flows)
+        pieces = cut(steps) if wanted or flows else [list(steps)]
+        for piece in pieces:
+            outline = Outline(piece, value, propagator, wanted, flows)
             self.ops.append(Op(outline, layout, backend))
-            value, layout, flows = outline.values[-1], outline.values[-1].layout, outline.saving
+            value = outline.values[-1]
+            layout = value.layout
+            flows = outline.saving
         self.tracked = [norm for op in self.ops for norm in op.outline.norm_inputs if norm.counter is not None]
         self._updates: dict[tuple[Any, ...], Executable] = {}
         self._running_slots = running_slots(*steps)
@@ -125,7 +135,8 @@ class Program:
 
     def __call__(self, x: Tensor, tensors: Sequence[Tensor], momenta: Sequence[Any]) -> Tensor:
         """The output, channels-last whatever `output_format` says."""
-        x, affines = x.contiguous(memory_format=self.input_format), []
+        x = x.contiguous(memory_format=self.input_format)
+        affines = []
         with self.backend.current():
             for op in self.ops:
                 x, table = op(x, tensors)[:2]
@@ -143,14 +154,16 @@ class Program:
         in_memory = [affines[0].new_full((1,), number) for number in as_numbers(distinct)]
         # A norm that the chain uses twice is updated twice, in order.
         shared = count > 1 and len(set(map(id, running[2::3]))) < count
-        for start, end in itertools.pairwise(range(count + 1)) if shared else [(0, count)]:
-            inputs, key = [*affines, *running[3 * start : 3 * end], *in_memory], (start, end, which)
-            if (executable := self._updates.get(key)) is None:
+        spans = itertools.pairwise(range(count + 1)) if shared else [(0, count)]
+        for start, end in spans:
+            inputs = [*affines, *running[3 * start : 3 * end], *in_memory]
+            key = (start, end, which)
+            executable = self._updates.get(key)
+            if executable is None:
                 schedule = functools.partial(self.update_schedule, self.tracked[start:end], which[start:end])
                 layouts = [Layout.of(tensor) for tensor in inputs]
-                executable = self._updates[key] = self.backend.prepare_or_substitute(
-                    schedule, layouts, "running statistics"
-                )
+                executable = self.backend.prepare_or_substitute(schedule, layouts, "running statistics")
+                self._updates[key] = executable
                 self.ops[-1].failure = self.ops[-1].failure or executable.failure
             executable(inputs)
 
@@ -158,7 +171,8 @@ class Program:
         self, norms: list[Norm], which: Sequence[int], primitives: Primitives, inputs: Sequence[Tensor]
     ) -> dict[Any, Tensor]:
         """The inputs are each op's affines, each norm's running statistics, and the momenta that `which` picks from."""
-        running, momenta = iter(inputs[len(self.ops) :]), inputs[len(self.ops) + 3 * len(norms) :]
+        running = iter(inputs[len(self.ops) :])
+        momenta = inputs[len(self.ops) + 3 * len(norms) :]
         momentum_of = {norm: momenta[index] for norm, index in zip(norms, which, strict=True)}
         for op, affines in zip(self.ops, inputs, strict=False):
             for norm in filter(momentum_of.__contains__, op.outline.norm_inputs):

@@ -23,7 +23,9 @@ class Reserve:
     """`image` is for `save_for_backward`, so that checkpointing and offloading see it. `weights` are simply held."""
 
     def __init__(self, x: Tensor | None, weights: list[Tensor]) -> None:
-        self.weights, self.image, self._watched = weights, None, weights
+        self.weights = weights
+        self.image = None
+        self._watched = weights
         if x is not None and x.is_inference():
             self.image = x.clone()  # autograd cannot save the original
         elif x is not None:
@@ -37,7 +39,8 @@ class Reserve:
 
     def take_image(self) -> list[Tensor]:
         """Once, so that only autograd holds it from then on."""
-        image, self.image = self.image, None
+        image = self.image
+        self.image = None
         return [] if image is None else [image]
 
     def check(self) -> None:

@@ -48,12 +48,15 @@ def stock_format(steps: Sequence[Step], x: Layout, layouts: dict[int, Layout]) -
     return torch.contiguous_format
 
 
-class Follower:
+class ShapePropagator:
+    """Gives the shape and dtype after each step, and keeps those of every norm's input."""
+
     def __init__(self, layouts: dict[int, Layout], autocast: torch.dtype | None) -> None:
-        self.layouts, self.autocast = layouts, autocast
+        self.layouts = layouts
+        self.autocast = autocast
         self.norm_inputs: dict[Norm, Value] = {}
 
-    def follow(self, step: Step, x: Value) -> Value:
+    def propagate(self, step: Step, x: Value) -> Value:
         if isinstance(step, Block):
             return self._block(step, x)
         if step.norm:
@@ -114,6 +117,7 @@ class Follower:
         for layer in block.layers:
             new = x
             for conv in layer.convs:
-                new = self.follow(conv, new)
-            x = replace(x.with_channels(x.shape[1] + new.shape[1]), dtype=torch.promote_types(x.dtype, new.dtype))
+                new = self.propagate(conv, new)
+            joined = x.with_channels(x.shape[1] + new.shape[1])
+            x = replace(joined, dtype=torch.promote_types(x.dtype, new.dtype))
         return x

@@ -102,7 +102,8 @@ def encode(value: Any) -> Any:
     if isinstance(value, tuple):
         return [encode(item) for item in value]
     if type(value).__name__ in KINDS:
-        return type(value).__name__, *[encode(getattr(value, name)) for name in type(value).__match_args__]
+        fields = [encode(getattr(value, name)) for name in type(value).__match_args__]
+        return (type(value).__name__, *fields)
     # Under dynamic shapes Dynamo makes a module's floats symbolic.
     return torch.fx.experimental.symbolic_shapes.guard_scalar(value) if isinstance(value, float) else value
 
@@ -110,4 +111,7 @@ def encode(value: Any) -> Any:
 def decode(value: Any) -> Any:
     if isinstance(value, list):
         return tuple(map(decode, value))
-    return KINDS[value[0]](*map(decode, value[1:])) if isinstance(value, tuple) else value
+    if isinstance(value, tuple):
+        kind, *fields = value
+        return KINDS[kind](*map(decode, fields))
+    return value
