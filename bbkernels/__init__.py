@@ -3,6 +3,7 @@
 from typing import Any
 
 from . import nn
+from .kernels.tuning_file import TuningWarning
 from .mode import FusionError, FusionWarning, fusion
 from .models.densenet import DenseNet, DenseNet121, DenseNet161, DenseNet169, DenseNet201, DenseNet264
 from .models.vgg import VGG, VGG11, VGG11_BN, VGG13, VGG13_BN, VGG16, VGG16_BN, VGG19, VGG19_BN, make_layers
@@ -10,6 +11,7 @@ from .models.weights import torchvision_enum
 from .nn.acceleration import accelerate
 from .nn.explanation import explain
 from .nn.extractor import FeatureExtractor
+from .tuning.tuner import tune
 from .version import VERSION
 
 __version__ = VERSION
@@ -22,9 +24,9 @@ vgg11_bn, vgg13_bn, vgg16_bn, vgg19_bn = VGG11_BN, VGG13_BN, VGG16_BN, VGG19_BN
 __all__ = [
     "VGG", "VGG11", "VGG11_BN", "VGG13", "VGG13_BN", "VGG16", "VGG16_BN", "VGG19", "VGG19_BN",
     "DenseNet", "DenseNet121", "DenseNet161", "DenseNet169", "DenseNet201", "DenseNet264",
-    "FeatureExtractor", "FusionError", "FusionWarning", "accelerate",
+    "FeatureExtractor", "FusionError", "FusionWarning", "TuningWarning", "accelerate",
     "densenet121", "densenet161", "densenet169", "densenet201", "densenet264",
-    "explain", "fusion", "make_layers", "nn",
+    "explain", "fusion", "make_layers", "nn", "tune",
     "vgg11", "vgg11_bn", "vgg13", "vgg13_bn", "vgg16", "vgg16_bn", "vgg19", "vgg19_bn",
 ]  # fmt: skip
 

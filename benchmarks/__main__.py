@@ -15,10 +15,10 @@ from pathlib import Path
 
 import torch
 
-from bbkernels.__main__ import positive
+from bbkernels.__main__ import duration, positive
 from simulator.settings import Settings
 
-from . import report, store
+from . import report, store, tuning
 from .jobs import Runner
 from .rehearsal import rehearsing
 from .schedule import Suite
@@ -29,15 +29,9 @@ GIB_FOR_EACH_JOB = 8
 REHEARSED_CASES = 2
 
 
-def minutes(text: str) -> float:
-    if not 0 < float(text) < 1e5:
-        raise argparse.ArgumentTypeError(f"expected a positive number of minutes, got {text}")
-    return float(text)
-
-
 def parser() -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    made.add_argument("--minutes", type=minutes, default=60, metavar="N", help="when to stop (default: 60)")
+    made.add_argument("--minutes", type=duration, default=60, metavar="N", help="when to stop (default: 60)")
     made.add_argument("--out", type=Path, metavar="DIR", help="put the results, the log and the redrawn pages here")
     made.add_argument("--commit", help="to record with each result, in a copy that lacks git's history")
     made.add_argument("--cases", type=positive, metavar="N", help="take only the first N cases of each kind")
@@ -89,6 +83,7 @@ def run(options: argparse.Namespace) -> int:
         options.out, options.cases = options.out or ROOT / "build" / "rehearsal", options.cases or REHEARSED_CASES
     log = (options.out or ROOT / "build") / "benchmarks.log"
     log.parent.mkdir(parents=True, exist_ok=True)
+    tuning.set_aside_the_users_choices(log.parent.resolve())
     if has_nvcc:
         build_extension(60 * options.minutes)
 
@@ -103,6 +98,8 @@ def run(options: argparse.Namespace) -> int:
         f"{len(suite.jobs) - left - len(runner.failed)} done, {len(runner.failed)} failed, {left} left for another run"
     )
     print(*(f"FAILED {name}" for name in runner.failed), f"Results: {results.path}", f"Log: {log}", sep="\n")
+    for path in tuning.folder().glob("*.json"):
+        print(f"Tuned choices: {path}. To ship them, copy that file into bbkernels/tuned/")
     return 1 if runner.failed else 0
 
 

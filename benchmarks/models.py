@@ -19,7 +19,8 @@ from .store import Row
 
 WAYS_IN = ("accelerate", "torch.compile", "hook", "triton")
 FIRST_CALL = """
-from bbkernels.cli.measure import Case, seconds
+from bbkernels.cli.measure import Case
+from bbkernels.timing import seconds
 from benchmarks.rehearsal import workload_of
 print(seconds(workload_of(Case(task={task!r})).step))
 """

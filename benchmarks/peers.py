@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from bbkernels.cli.measure import Case, contending, milliseconds, warm_up
+from bbkernels.cli.measure import Case, contending, warm_up
+from bbkernels.timing import milliseconds
 
 from .jobs import Figures, Job, await_turn
 from .rehearsal import duration, workload_of

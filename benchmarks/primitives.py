@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bbkernels.cli.measure import captured, milliseconds
 from bbkernels.kernels.backend import Backend, Precision
-from bbkernels.kernels.primitives import IDENTITY, Activation, Correction, Filter, GradientSink, Pool, Primitives, Sink
+from bbkernels.kernels.operands import IDENTITY, Activation, Correction, Filter, GradientSink, Pool, Sink
+from bbkernels.kernels.primitives import Primitives
 from bbkernels.kernels.runtime.gpu import chip_of, default_device
 from bbkernels.kernels.runtime.recording import Layout
+from bbkernels.timing import captured, milliseconds
 
 from .jobs import Figures, Job, await_turn
 from .rehearsal import duration, rehearsing
@@ -110,7 +111,7 @@ def _(k: Primitives, gradient: Tensor, x: Tensor, before: Tensor) -> list[Tensor
 
 @primitive("correction", STEM, STEM, (64, 2))
 def _(k: Primitives, gradient: Tensor, x: Tensor, terms: Tensor) -> list[Tensor]:
-    k.settle(gradient, Correction(x, terms, 0), None, out := k.image(STEM))
+    k.correct(gradient, Correction(x, terms, 0), None, out := k.image(STEM))
     return [out]
 
 

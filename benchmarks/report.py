@@ -27,6 +27,7 @@ def chapter(results: Results) -> str:
         "Shapes that the rules were tuned to": tables.races(results, cases.HEADLINE + cases.MORE_TUNED + cases.UNRACED),
         "Other shapes": tables.races(results, cases.UNTUNED),
         "Other ways in": tables.ways_in(results),
+        "Tuning": tables.tuning(results),
         "First call": tables.first_call(results),
         "Ten times the pixels": tables.scaling(results),
         "Training on Fashion-MNIST": training and f"{training}\n\n![The training loss]({losses_file(results)})",

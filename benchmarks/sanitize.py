@@ -8,7 +8,8 @@ from unittest import mock
 import torch
 
 import bbkernels
-from bbkernels.kernels import hopper_rules, tiles
+from bbkernels.kernels import choice
+from bbkernels.kernels.backend import Backend
 from bbkernels.kernels.runtime.gpu import default_device, gpu_of
 from bbkernels.kernels.runtime.tally import kernels_run
 
@@ -40,9 +41,10 @@ def exercise() -> None:
         (bbkernels.make_layers([64, 64, "M", 128, 128, "M"]), (2, 3, 37, 53)),
         (bbkernels.make_layers([64, 64, 128, 64], batch_norm=True), (2, 3, 19, 29)),
     )
+    rules = choice.with_rules(hopper_halo_conv=choice.by_default, cudnn=choice.only_if_tuned)
     with (
-        mock.patch.object(hopper_rules, "prefers_halo", return_value=True),
-        mock.patch.object(tiles, "prefers_cudnn", return_value=False),
+        mock.patch.dict(choice.IMPLEMENTATIONS, rules),
+        mock.patch.object(Backend, "tuned_choices", return_value={}),
         bbkernels.fusion("strict"),
         kernels_run() as ran,
     ):

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from . import cases, checks, models, peers, primitives, sanitize, training
+from bbkernels.kernels.runtime.gpu import default_device, gpu_of
+
+from . import cases, checks, models, peers, primitives, sanitize, training, tuning
 from .jobs import Job, Runner
 
 #: On an H100 a compiled DenseNet takes four minutes to build. With a minute for the race, that leaves four of nine
@@ -34,6 +36,7 @@ class Suite:
             training.fashion_mnist(),
             [models.race("scaling", case, seconds=0.3) for pair in cases.SCALING for case in pair],
             [models.first_call(task) for task in ("inference", "training")],
+            [tuning.job(case) for case in cases.HEADLINE + cases.MORE_TUNED] if gpu_of(default_device()) else [],
             [models.race("models", case, *beside) for case in cases.MORE_TUNED + cases.UNTUNED + cases.UNRACED],
             [peers.peer(case) for case in cases.MORE_TUNED + cases.UNTUNED],
             [job for case in cases.CHARTED for job in models.ways_in(case)],

@@ -3,7 +3,6 @@
 import datetime
 import hashlib
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 
 from bbkernels.cli.info import versions
 from bbkernels.kernels.runtime.gpu import default_device, gpu_of
+from bbkernels.kernels.tuning_file import SHIPPED, file_stem
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -22,8 +22,12 @@ Row = dict[str, Any]
 
 
 def source_digest() -> str:
-    """Names the package's code, and unlike a commit stays the same when only docs or results change."""
-    files = [*(ROOT / "bbkernels").rglob("*.py"), *(path for path in (ROOT / "csrc").rglob("*") if path.is_file())]
+    """Names the package's code and tuned choices. Unlike a commit it stays the same when docs or results change."""
+    files = [
+        *(ROOT / "bbkernels").rglob("*.py"),
+        *SHIPPED.glob("*.json"),
+        *(path for path in (ROOT / "csrc").rglob("*") if path.is_file()),
+    ]
     return hashlib.sha256(b"\0".join(path.read_bytes() for path in sorted(files))).hexdigest()[:12]
 
 
@@ -42,7 +46,7 @@ def current_setting(commit: str) -> Row:
 
 
 def file_name(gpu: str) -> str:
-    return "-".join(re.findall(r"[a-z0-9]+", gpu.lower().removeprefix("nvidia"))) + ".jsonl"
+    return f"{file_stem(gpu)}.jsonl"
 
 
 def same_run(row: Row, other: Row) -> bool:

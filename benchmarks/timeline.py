@@ -16,7 +16,6 @@ import torch
 from bbkernels.cli.measure import Case, Workload, contending
 from bbkernels.kernels.runtime import plan
 from bbkernels.kernels.runtime.recording import Launch, Recording
-from bbkernels.kernels.triton.arguments import Windows
 from bbkernels.ops.cache import forget_programs
 
 PYTORCH = "PyTorch"
@@ -69,16 +68,13 @@ def timeline(workload: Workload) -> list[tuple[Launch | str, float]]:
         return charge(launches, kernel_ends(workload))
 
 
-def describe(launch: Launch | str, detailed: bool = False) -> str:
+def describe(launch: Launch | str) -> str:
     if isinstance(launch, str):
         return f"{PYTORCH}: {launch[:70]}"
     images = [view.layout.shape for view in launch.views if len(view.layout.shape) == 4]
     if not images or launch.name in ("pack_filters", "finish"):
         return launch.name
-    taps = f" of {launch.arguments[1]} taps" if launch.name == "hopper_dense_backward" else ""
-    if detailed:
-        windows = [argument for argument in launch.arguments if isinstance(argument, Windows)]
-        taps = f" of {windows[0].TAP_ROWS.value} rows" if windows else " thin" * (images[0][1] <= 48)
+    taps = f" of {launch.argument('taps')} taps" if launch.name == "hopper_dense_backward" else ""
     return f"{launch.name}{taps} at {images[0][2]}x{images[0][3]}"
 
 

@@ -13,10 +13,12 @@ from torch import Tensor
 from bbkernels.kernels.runtime.compiler import compile_all
 from bbkernels.kernels.runtime.gpu import Gpu
 from bbkernels.kernels.runtime.recording import Launch
+from bbkernels.mode import current_mode
 
 from .build import build
+from .clock import seconds_of
 from .counted import Counted, Resources
-from .library_calls import call_and_count
+from .library_calls import OperatorCounter, call_and_count
 from .resources import resources_in_cubin, resources_in_file
 from .settings import Settings
 
@@ -85,6 +87,12 @@ class SimulatedGpu(Gpu):
             return result
 
         return call
+
+    def seconds(self, step: Callable[[], Any], at_least: float = 0) -> float:
+        """By the clock of counts. PyTorch's own operators are charged only where they do all the work."""
+        with self.counting() as work, OperatorCounter(work) if current_mode() == "off" else contextlib.nullcontext():
+            step()
+        return seconds_of(work, self.chip.processors)
 
     def _resources(self, launch: Launch) -> dict[str, Resources]:
         if launch.is_native:

@@ -9,6 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
+from bbkernels import private
+
+from .counted import Counted
+
 
 @torch.library.impl("aten::cudnn_convolution_relu", "cpu")
 def convolution_relu(x: Tensor, weight: Tensor, bias: Tensor | None, *geometry: Any) -> Tensor:
@@ -26,3 +30,18 @@ def call_and_count(function: Callable[..., Tensor], *arguments: Any) -> tuple[Te
         result = function(*arguments)
     moved = sum(tensor.nbytes for tensor in (*arguments, result) if isinstance(tensor, Tensor))
     return result, {"flops": counter.get_total_flops(), "dram_bytes": moved, "l2_bytes": moved}
+
+
+class OperatorCounter(private.DispatchMode):
+    """Charges each operator that makes a tensor as one launch, and one pass over its operands and results."""
+
+    def __init__(self, work: list[Counted]) -> None:
+        super().__init__()
+        self._work = work
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = operator(*args, **(kwargs or {}))
+        if not operator.is_view:
+            moved = sum(leaf.nbytes for leaf in private.tree_leaves((args, out)) if isinstance(leaf, Tensor))
+            self._work.append(Counted(str(operator), {"dram_bytes": moved}, None))
+        return out

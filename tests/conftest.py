@@ -14,6 +14,7 @@ if not COMPILED:
 
 import bbkernels
 from bbkernels.kernels.runtime.recording import Layout
+from bbkernels.kernels.tuning_file import choices_for
 from bbkernels.ops.cache import forget_programs
 
 GUARD = 256
@@ -29,6 +30,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip("needs `python -m simulator`"))
         if item.get_closest_marker("compiled") and not COMPILED:
             item.add_marker(pytest.mark.skip("needs a GPU or `python -m simulator`"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _nothing_tuned(tmp_path_factory):
+    """Whatever the developer has tuned stays out of the tests, and of their child processes."""
+    os.environ["BBKERNELS_CACHE"] = str(tmp_path_factory.mktemp("tuning"))
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch, fresh_programs):
+    """For tests that tune."""
+    monkeypatch.setenv("BBKERNELS_CACHE", str(tmp_path / "cache"))
+    choices_for.cache_clear()
+    yield tmp_path / "cache"
+    choices_for.cache_clear()
 
 
 @pytest.fixture(autouse=True)

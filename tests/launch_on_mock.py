@@ -58,7 +58,7 @@ for _ in range(2):
     arrived.clear()
     launcher(tensors)
     for launch, kernel, got in zip(work, kernels, arrived, strict=True):
-        slots = launchers._slots(launch, place) + launchers.SCRATCH
+        slots = launchers.triton_slots(launch, place)
         numbers = [(0 if position < 0 else tensors[position].data_ptr()) + value for position, value in slots]
         values = [
             number.to_bytes(8, "little", signed=True)[:size]

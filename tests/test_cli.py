@@ -14,7 +14,7 @@ from PIL import Image
 
 from bbkernels import __main__ as cli
 from bbkernels.cli import verify
-from bbkernels.kernels.fused import Fused
+from bbkernels.kernels.recorder import Recorder
 
 
 @pytest.fixture
@@ -36,9 +36,9 @@ def test_info_says_what_serves():
 def test_verify_exits_with_whether_the_kernels_match(run, broken, monkeypatch, fresh_programs):
     monkeypatch.setattr(verify, "load_model", lambda *_: small_densenet())
     if broken:
-        average = Fused.average
+        average = Recorder.average
         monkeypatch.setattr(
-            Fused, "average", lambda k, x, before, *rest: average(k, x, type(before)(before.affine), *rest)
+            Recorder, "average", lambda k, x, before, *rest: average(k, x, type(before)(before.affine), *rest)
         )
     status, printed = run("verify")
     assert (status, "MISMATCH" in printed) == (int(broken), broken)

@@ -11,10 +11,10 @@ from compile_for import BF16, CHIPS, launches
 from helpers import DEVICE, assert_accurate, randn, small_densenet, trained
 from torch import nn
 
-from bbkernels.kernels import tiles
 from bbkernels.kernels.chip import Chip
 from bbkernels.kernels.runtime import compiler
 from bbkernels.kernels.runtime.gpu import chip_of
+from bbkernels.kernels.triton.tiles import Tiles
 from bbkernels.nn import DenseBlock, FusedSequential, dispatch
 
 pytestmark = [pytest.mark.compiled, pytest.mark.core]
@@ -55,7 +55,7 @@ def shared_memory(monkeypatch):
 
 def test_a_float32_input_under_autocast_fits_99_kb_at_the_first_try(shared_memory, monkeypatch):
     shared_memory(CHIPS[89].shared_memory)
-    monkeypatch.setattr(tiles, "smaller", lambda _: pytest.fail("the rules chose tiles that do not fit"))
+    monkeypatch.setattr(Tiles, "smaller", lambda _: pytest.fail("the rules chose tiles that do not fit"))
     model = trained(FusedSequential(nn.Conv2d(64, 32, 3, padding=1), nn.ReLU()))
     assert_accurate(model, randn(8, 64, 56, 56), torch.bfloat16, backward=False)
     assert_accurate(model, randn(1, 64, 56, 56).requires_grad_(), torch.bfloat16)
@@ -63,9 +63,9 @@ def test_a_float32_input_under_autocast_fits_99_kb_at_the_first_try(shared_memor
 
 def test_tiles_shrink_until_the_compiled_kernel_fits(shared_memory, monkeypatch):
     shared_memory(64 * 1024)
-    smaller, shrunk = tiles.smaller, []
-    monkeypatch.setattr(tiles, "_fitted", lambda chosen, *_: chosen)  # as if the rules' estimate were far too low
-    monkeypatch.setattr(tiles, "smaller", lambda chosen: shrunk.append(chosen) or smaller(chosen))
+    smaller, shrunk = Tiles.smaller, []
+    monkeypatch.setattr(Tiles, "within", lambda chosen, *_, **__: chosen)  # as if the rules' estimate were far too low
+    monkeypatch.setattr(Tiles, "smaller", lambda chosen: shrunk.append(chosen) or smaller(chosen))
     model = trained(FusedSequential(DenseBlock(1, 128), nn.Conv2d(160, 320, 1)))
     assert_accurate(model, randn(2, 128, 24, 24, dtype=torch.bfloat16).requires_grad_(), torch.bfloat16)
     assert shrunk

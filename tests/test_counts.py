@@ -6,7 +6,7 @@ from helpers import DEVICE, small_densenet
 from torch import nn
 
 from bbkernels.cli.measure import Case, Workload
-from bbkernels.kernels import hopper_rules
+from bbkernels.kernels import choice
 from bbkernels.kernels.runtime.gpu import chip_of
 from bbkernels.nn import FusedSequential
 
@@ -29,7 +29,7 @@ def test_a_step_has_totals_and_each_kernels_registers():
 def test_cudnn_is_charged_its_operands_and_its_flops(monkeypatch, fresh_programs):
     from benchmarks import counts
 
-    monkeypatch.setattr(hopper_rules, "prefers_halo", lambda *_: False)
+    monkeypatch.setattr(choice, "IMPLEMENTATIONS", choice.with_rules(hopper_halo_conv=choice.only_if_tuned))
     model = FusedSequential(nn.Conv2d(64, 64, 3, padding=1), nn.ReLU()).to(torch.bfloat16)
 
     class Step:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import bbkernels
-from bbkernels.kernels import tiles
+from bbkernels.kernels import choice
 from bbkernels.nn import FusedSequential
 
 
@@ -75,7 +75,7 @@ def test_a_run_that_fell_back_names_its_convolutions_and_costs_their_share():
 
 
 def test_the_table_says_how_much_cudnn_computes(monkeypatch, fresh_programs):
-    monkeypatch.setattr(tiles, "prefers_cudnn", lambda problem, _: problem.inputs == 16)
+    monkeypatch.setattr(choice, "IMPLEMENTATIONS", choice.with_rules(cudnn=lambda conv, _: conv.filter.inputs == 16))
     model = trained(bbkernels.make_layers([16, 9]))
     with torch.backends.cudnn.flags(enabled=True, deterministic=not COMPILED):  # or it calls what a CPU lacks
         explanation = bbkernels.explain(model, small_image())

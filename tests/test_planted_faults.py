@@ -58,7 +58,7 @@ FAULTS = {
         "global access is out of bounds",
     ),
     "Triton: a false hint of alignment": (
-        "bbkernels/kernels/runtime/compiler.py", "(value | 8) & -(value | 8)", "8", "test_average", "misaligned",
+        "bbkernels/kernels/runtime/compiler.py", "math.gcd(value, 8)", "8", "test_average", "misaligned",
     ),
 }  # fmt: skip
 

@@ -1,101 +1,23 @@
 """Every implementation of every primitive against its plain PyTorch twin."""
 
-import dataclasses
-
 import pytest
 import torch
 from helpers import COMPILED, DEVICE, DTYPES, ON_GPU, randn
+from primitive_checks import CHIP, Subject, affine, check_conv, check_conv_backward, check_stack, finished, statistics
 
-from bbkernels.accuracy import floor_of, relative_error
-from bbkernels.kernels import hopper_rules, tiles
-from bbkernels.kernels.backend import Backend, Precision
-from bbkernels.kernels.chip import Chip
-from bbkernels.kernels.primitives import (
-    IDENTITY,
+from bbkernels.kernels import choice, recorder
+from bbkernels.kernels.operands import (
     Activation,
     Correction,
     Dropout,
-    Filter,
     GradientSink,
     NormGradients,
     NormParameters,
-    Pool,
     RunningStatistics,
     Sink,
-    channels_last_strides,
 )
-from bbkernels.kernels.runtime.gpu import chip_of
-from bbkernels.kernels.runtime.recording import Layout
-from bbkernels.kernels.runtime.tally import kernels_run
 
 pytestmark = pytest.mark.kernels
-CHIP = chip_of(DEVICE)
-RULES = (
-    "conv",
-    "thin_conv",
-    "conv_backward",
-    "weight_gradient",
-    "pointwise",
-    "unpool",
-    "merge",
-    "merge_sums",
-    "unpack",
-    "pack",
-)
-SMALL_GPU = dataclasses.replace(CHIP, processors=2) if COMPILED else Chip(90, 2, 232448)
-
-
-@dataclasses.dataclass
-class Subject:
-    """One implementation in one dtype."""
-
-    name: str
-    dtype: torch.dtype
-    tf32: str = ""
-
-    def image(self, *shape, offset=0.0):
-        values = randn(*shape) + offset
-        return torch.empty_strided(shape, channels_last_strides(shape), dtype=self.dtype, device=DEVICE).copy_(values)
-
-    def weight(self, outputs, inputs, size):
-        return (randn(outputs, inputs, size, size) * (inputs * size**2) ** -0.5).to(self.dtype)
-
-    def run(self, schedule, inputs, expected):
-        chip = dataclasses.replace(CHIP, hopper_kernels="hopper" in self.name)
-        if self.name == "small gpu":
-            chip = dataclasses.replace(chip, processors=SMALL_GPU.processors)
-        backend = Backend(DEVICE, Precision(self.dtype, tf32=bool(self.tf32)), chip)
-        plan = backend.prepare(schedule, [Layout.of(x) for x in inputs])
-        with kernels_run() as names:
-            results = plan([x.clone() for x in inputs])
-        if self.name.startswith(("hopper", "cudnn")):
-            assert any(name.startswith(expected or self.name.split()[0]) for name in names), names
-        else:
-            assert not any(name.startswith(("hopper", "cudnn")) for name in names), names
-        return dict(zip(plan.names, results, strict=True))
-
-    def twin(self, schedule, inputs, dtype):
-        executable = Backend(DEVICE, Precision(dtype), None).prepare(schedule, [])
-        exact = dtype == torch.float64
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            results = executable([x.double() if exact and x.is_floating_point() else x.clone() for x in inputs])
-        return dict(zip(executable.names, results, strict=True))
-
-    def check(self, function, *inputs, expected=None):
-        """`function(k, *inputs)` is a schedule that returns named results."""
-
-        def schedule(k, tensors):
-            return {name: result for name, result in function(k, *tensors).items() if result is not None}
-
-        ours, again = (self.run(schedule, inputs, expected) for _ in range(2))
-        twin, exact = self.twin(schedule, inputs, self.dtype), self.twin(schedule, inputs, torch.float64)
-        floor = floor_of(self.dtype, bool(self.tf32))
-        for name, want in exact.items():
-            got, written = ours[name], want.isfinite()
-            assert torch.equal(got.isfinite(), written), f"{name} is NaN, or left unwritten, in the wrong places"
-            error, allowed = (relative_error(result[written], want[written]) for result in (got, twin[name]))
-            assert error <= 2 * allowed + floor, f"{name}: {error:.1e} against the twin's {allowed:.1e}"
-            assert self.name == "cudnn" or torch.equal(got[written], again[name][written]), f"{name} does not repeat"
 
 
 def subjects(*names, large=False):
@@ -122,59 +44,12 @@ def subjects(*names, large=False):
 @pytest.fixture
 def subject(request, monkeypatch):
     chosen = request.param
-    monkeypatch.setattr(tiles, "prefers_cudnn", lambda *_: "cudnn" in chosen.name)
-    monkeypatch.setattr(tiles, "tf32_math", lambda _: chosen.tf32)
-    monkeypatch.setattr(hopper_rules, "prefers_halo", lambda *_: True)
-    for name in RULES if chosen.name == "small gpu" else ():
-        monkeypatch.setattr(tiles, name, lambda *values, rule=getattr(tiles, name): rule(*values[:-1], SMALL_GPU))  # noqa: B008
+    rules = choice.with_rules(hopper_halo_conv=choice.by_default, cudnn=lambda *_: "cudnn" in chosen.name)
+    monkeypatch.setattr(choice, "IMPLEMENTATIONS", rules)
+    monkeypatch.setattr(recorder, "tf32_math", lambda *_: chosen.tf32)
     deterministic = "deterministic" in chosen.name
     with torch.backends.cudnn.flags(enabled=True, deterministic=deterministic, allow_tf32=bool(chosen.tf32)):
         yield chosen
-
-
-def affine(channels):
-    table = randn(4, channels)
-    table[3] = table[3].abs() + 0.1
-    return table
-
-
-def statistics(k, partials):
-    moments = k.table(partials.table.shape[1], 2)
-    k.fold_batch(moments, partials, None, None)
-    return moments
-
-
-def finished(k, sums, table):
-    channels = sums.shape[1]
-    out = NormGradients(None if table is None else k.table(channels), k.table(channels))
-    k.finish_norm(sums, table, 1e-5, None, out)
-    return {"gamma": out.weight, "beta": out.bias}
-
-
-def check_conv(subject, shape, outputs, size, mode, margin=8, stride=1, expected=None, poison=False):
-    """Reads a prefix of one buffer and writes a slice of another, as a dense layer does."""
-    inputs = shape[1]
-    buffer = subject.image(shape[0], inputs + margin, *shape[2:], offset=0.5)
-    buffer[:, inputs:] = torch.nan
-    if poison:
-        buffer[0, 0, 2, 3], buffer[-1, 1, -1, -1] = torch.nan, torch.nan
-
-    def schedule(k, buffer, weight, bias, before, after):
-        filter = Filter(weight, bias if "bias" in mode else None, stride)
-        batch, _, height, width = filter.output_shape(shape)
-        out = k.image((batch, outputs + 2 * margin, height, width))
-        finish = Activation(after if "affine" in mode else None, "relu" in mode)
-        sink = Sink(out[:, margin : margin + outputs], finish, measure="measure" in mode)
-        partials = k.conv(buffer[:, :inputs], Activation(before, True) if "norm" in mode else IDENTITY, filter, sink)
-        return {"out": out, "statistics": partials and statistics(k, partials)}
-
-    operands = (
-        subject.weight(outputs, inputs, size),
-        randn(outputs, dtype=subject.dtype),
-        affine(inputs),
-        affine(outputs),
-    )
-    subject.check(schedule, buffer, *operands, expected=expected)
 
 
 @subjects("triton")
@@ -231,35 +106,6 @@ def test_wide_conv(subject, shape, outputs, mode, margin):
     check_conv(subject, shape, outputs, 3, mode, margin)
 
 
-def check_stack(subject, shape, layers, pool, winners=False, expected=None, norm=True):
-    """`layers` are pairs of outputs and size. With `norm` they are DenseNet's, and otherwise VGG's."""
-    widths = [shape[1]] + [outputs for outputs, _ in layers]
-    weights = [subject.weight(outputs, inputs, size) for inputs, (outputs, size) in zip(widths, layers, strict=False)]
-
-    def schedule(k, x, before, *tensors):
-        convs, out_shape = [], shape
-        for weight, table, bias in zip(tensors[::3], tensors[1::3], tensors[2::3], strict=True):
-            filter = Filter(weight, None if norm else bias, 2 if weight.shape[2] == 7 else 1)
-            convs.append((filter, Activation(table if norm else None, True)))
-            out_shape = filter.output_shape(out_shape)
-        if pool:
-            out_shape = (*out_shape[:2], *((size + pool - 2) // 2 for size in out_shape[2:]))
-        else:
-            convs[-1] = (convs[-1][0], IDENTITY)
-        out, won = k.image(out_shape), k.image(out_shape, torch.uint8) if winners else None
-        k.conv_stack(
-            x, IDENTITY if pool else Activation(before, True), convs, Pool(pool, won) if pool else None, Sink(out)
-        )
-        return {"out": out, "winners": won}
-
-    tensors = [t for weight in weights for t in (weight, affine(len(weight)), randn(len(weight), dtype=subject.dtype))]
-    x = subject.image(*shape)
-    if winners:
-        # Small integers multiply exactly, so every precision sees the same ties.
-        x, tensors = x.round(), [(t * 10).round() for t in tensors]
-    subject.check(schedule, x, affine(shape[1]), *tensors, expected=expected)
-
-
 @subjects("triton", "hopper")
 @pytest.mark.parametrize("shape", [(1, 64, 1, 1), (3, 96, 7, 7), (1, 416, 9, 59)])
 def test_whole_dense_layer(subject, shape):
@@ -296,37 +142,6 @@ def test_first_stages_over_many_tiles(subject):
 @pytest.mark.parametrize("channels", [64, 128])
 def test_conv_and_pool_give_ties_to_the_first_tap(subject, channels):
     check_stack(subject, (2, channels, 19, 13), [(64, 3)], 2, winners=True, norm=False)
-
-
-def check_conv_backward(subject, shape, outputs, size, mode, margin=8, stride=1, expected=None):
-    inputs = shape[1]
-    weight = subject.weight(outputs, inputs, size)
-    if "channels_last" in mode:
-        weight = weight.contiguous(memory_format=torch.channels_last)
-    out_shape = Filter(weight, None, stride).output_shape(shape)
-    wide = (shape[0], inputs + margin, *shape[2:])
-
-    def schedule(k, gradient, y, terms, x, so_far, weight, table):
-        table = table if "norm" in mode else None
-        activation = Activation(table, "norm" in mode or "relu" in mode)
-        out = so_far if "accumulate" in mode else k.image(wide)
-        into = GradientSink(shape, out[:, :inputs], x[:, :inputs], activation, "accumulate" in mode, activation.relu)
-        weight_gradient = None if "frozen" in mode else k.allocate(weight.shape, weight.stride(), k.exact)
-        filter = Filter(weight, None, stride)
-        if "corrected" in mode:
-            sums = k.corrected_conv_backward(gradient, Correction(y, terms, 7), filter, into, weight_gradient)
-        else:
-            sums = k.conv_backward(gradient, filter, into, weight_gradient)
-        return {"input": out, "weight": weight_gradient} | ({} if sums is None else finished(k, sums, table))
-
-    images = (
-        subject.image(*out_shape),
-        subject.image(*out_shape),
-        randn(outputs, 2),
-        subject.image(*wide),
-        subject.image(*wide),
-    )
-    subject.check(schedule, *images, weight, affine(inputs), expected=expected)
 
 
 @subjects("triton")
@@ -443,7 +258,7 @@ def test_correction_and_dropout(subject):
         terms, out = k.table(20, 2), k.image(shape)
         for accumulate in (False, True):
             k.finish_norm(sums, table, 1e-5, 70, NormGradients(correction=terms, accumulate=accumulate))
-        k.settle(gradient[:, 8:], Correction(x[:, 8:], terms[8:], 3), Dropout(keep, 1.25), out)
+        k.correct(gradient[:, 8:], Correction(x[:, 8:], terms[8:], 3), Dropout(keep, 1.25), out)
         return {"terms": terms, "out": out}
 
     gradient, x = subject.image(2, 20, 5, 7), subject.image(2, 20, 5, 7)
@@ -461,7 +276,7 @@ def test_a_correction_under_half_a_unit_is_kept_on_average(subject, size):
     terms = torch.tensor([[0.0, nudge]] * 32, device=DEVICE)
 
     def schedule(k, tensors):
-        k.settle(tensors[0], Correction(tensors[0], tensors[1], 0), None, out := k.image(gradient.shape))
+        k.correct(tensors[0], Correction(tensors[0], tensors[1], 0), None, out := k.image(gradient.shape))
         return {"out": out}
 
     out = subject.run(schedule, [gradient, terms], None)["out"]

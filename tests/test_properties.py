@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 import bbkernels
 from bbkernels.kernels.chip import Chip
-from bbkernels.kernels.hopper_rules import ROUND_PIXELS, WIDEST_STRIP, walk
+from bbkernels.kernels.hopper.dense_layer import ROUND_PIXELS, WIDEST_STRIP, walk
 from bbkernels.kernels.runtime.plan import pack_arena
 from bbkernels.kernels.runtime.recording import Layout
 

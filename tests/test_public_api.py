@@ -11,10 +11,11 @@ import torch
 import bbkernels
 from bbkernels.nn.explanation import Explanation
 from bbkernels.nn.survey import Row
+from bbkernels.tuning.report import TuningReport
 
 PUBLIC = {name: getattr(module, name) for module in (bbkernels, bbkernels.nn) for name in module.__all__}
-PUBLIC |= {"Explanation": Explanation, "Row": Row}
-WITHOUT_ARGUMENTS = {"nn", "FusionError", "FusionWarning"}
+PUBLIC |= {"Explanation": Explanation, "Row": Row, "TuningReport": TuningReport}
+WITHOUT_ARGUMENTS = {"nn", "FusionError", "FusionWarning", "TuningWarning"}
 NAMED_MODELS = [name for name in PUBLIC if re.match(r"(DenseNet|VGG)\d", name)]
 
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 import bbkernels
 
-from .measure import CONTENDERS, MIB, Case, Workload, check_output, measure
+from .measure import CONTENDERS, MIB, Case, Workload, cases_of, check_output, measure
 
 
 def saved_bytes(model: nn.Module, x: Tensor, mode: str) -> int:
@@ -61,9 +61,6 @@ def run(options: argparse.Namespace) -> int:
         report_memory(options)
         return 0
     contenders = [name for name in CONTENDERS if not (options.no_compile and name.startswith("compiled"))]
-    for task in options.task or ("inference", "training"):
-        race(
-            Case(options.model, task, options.batch, options.size, options.size, options.dtype, not options.nchw),
-            contenders,
-        )
+    for case in cases_of(options):
+        race(case, contenders)
     return 0

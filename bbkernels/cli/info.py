@@ -10,9 +10,10 @@ import torch
 import bbkernels
 
 from .. import private
+from ..kernels import tuning_file
 from ..kernels.chip import interpreting
 from ..kernels.runtime import extension
-from ..kernels.runtime.gpu import HAS_TRITON, chip_of, gpu_of, why_no_kernels
+from ..kernels.runtime.gpu import HAS_TRITON, Gpu, chip_of, gpu_of, why_no_kernels
 from ..kernels.runtime.tally import kernels_run
 from ..mode import current_mode, fusion
 
@@ -38,6 +39,15 @@ def describe(device: torch.device) -> str:
     return f"{gpu.name}; {served}" if gpu else served
 
 
+def describe_tuning(gpu: Gpu) -> str:
+    sources = {
+        f"in {tuning_file.user_file(gpu.name)}": tuning_file.user_choices(gpu.name),
+        "shipped with the package": tuning_file.read(tuning_file.shipped_file(gpu.name)),
+    }
+    found = [f"{len(choices)} classes of problem {where}" for where, choices in sources.items() if choices]
+    return "; ".join(found) or "nothing; run python -m bbkernels tune"
+
+
 def listed(kernels: Counter[str]) -> str:
     return ", ".join(f"{name} x{count}" for name, count in kernels.most_common())
 
@@ -59,5 +69,8 @@ def run(_: argparse.Namespace) -> int:
         lines |= {"extension": "in use, built for the simulator", "cpu": describe(cpu), "ran": try_out(cpu)}
     elif not torch.cuda.is_available():
         lines["no GPU"] = describe(cpu)
+    gpus = [gpu_of(cpu), *(gpu_of(torch.device("cuda", index)) for index in range(torch.cuda.device_count()))]
+    if tuned := {describe_tuning(gpu) for gpu in gpus if gpu}:
+        lines["tuned"] = "; ".join(sorted(tuned))
     print("\n".join(f"{name:10} {value}" for name, value in lines.items()))
     return 0

@@ -1,10 +1,9 @@
 """Workloads, and their time and memory. `python -m bbkernels bench` and benchmarks/ share them."""
 
+import argparse
 import contextlib
 import gc
 import itertools
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,7 @@ import bbkernels
 
 from .. import private
 from ..accuracy import autocast, relative_error
-from ..kernels.runtime.gpu import default_device
+from ..timing import captured, milliseconds, seconds
 
 MODELS = tuple(name for name in bbkernels.__all__ if name.startswith(("densenet", "vgg")))
 TASKS = ("inference", "training", "input-gradient", "perceptual")
@@ -25,7 +24,6 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 #: PyTorch's contenders run the stock children of the same modules, which is torchvision's model.
 CONTENDERS = ("bbkernels", "bbkernels-graph", "eager", "compiled-graph")
 MIB = 2**20
-ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -45,6 +43,13 @@ class Case:
         if self.memory_efficient:
             extras.append("memory_efficient")
         return " ".join([self.model, self.task, f"{self.batch}x{self.height}x{self.width}", self.dtype, *extras])
+
+
+def cases_of(options: argparse.Namespace) -> list[Case]:
+    """What a command's options ask for."""
+    shape = options.batch, options.size, options.size
+    tasks = options.task or ("inference", "training")
+    return [Case(options.model, task, *shape, options.dtype, channels_last=not options.nchw) for task in tasks]
 
 
 def last_at_each_scale(features: nn.Module) -> list[str]:
@@ -123,21 +128,6 @@ def check_output(workload: Workload) -> None:
         raise RuntimeError(f"{workload.case}: our output is {relative_error(ours, stock):.1e} away from PyTorch's")
 
 
-def captured(step: Callable[[], Any]) -> Callable[[], Any]:
-    """`step` as the replay of a CUDA graph. Without a GPU, where the benchmarks rehearse, `step` itself."""
-    if not torch.cuda.is_available():
-        return step
-    side = torch.cuda.Stream()
-    graph = torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            step()
-    with torch.cuda.graph(graph, stream=side):
-        step()
-    return graph.replay
-
-
 @contextlib.contextmanager
 def contending(contender: str, workload: Workload, backend: Any = "inductor") -> Iterator[None]:
     """Settings under which `workload.step` is the contender at its best."""
@@ -152,16 +142,6 @@ def contending(contender: str, workload: Workload, backend: Any = "inductor") ->
             yield
         finally:
             workload.call = workload.model
-
-
-def seconds(step: Callable[[], Any], calls: int = 1) -> float:
-    synchronize = torch.get_device_module(default_device()).synchronize
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    synchronize()
-    return (time.perf_counter() - start) / calls
 
 
 @dataclass(frozen=True)
@@ -182,13 +162,6 @@ def warm_up(contender: str, workload: Workload) -> tuple[Callable[[], Any], floa
     torch.cuda.empty_cache()
     step = captured(workload.step) if contender.endswith("graph") else workload.step
     return step, peak, first
-
-
-def milliseconds(step: Callable[[], Any], duration: float) -> float:
-    """The median of rounds that last `duration` together, since a short burst runs at higher clocks."""
-    step()
-    calls = max(1, round(duration / ROUNDS / seconds(step, 2)))
-    return 1e3 * statistics.median(seconds(step, calls) for _ in range(ROUNDS))
 
 
 def measure(contender: str, workload: Workload, duration: float = 1.0) -> Measurement:

@@ -1,23 +1,29 @@
 """Turns a schedule into something to call, on the kernels or on the reference primitives."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..mode import refuse
 from ..private import constant_when_compiled
+from .builder import Builder
 from .chip import Chip
 from .primitives import Primitives
 from .reference import Reference
-from .runtime.gpu import is_gpu
+from .runtime.gpu import gpu_of, is_gpu
 from .runtime.recording import Layout, Recording
+from .tuning_file import TuningWarning, choices_for
+
+if TYPE_CHECKING:
+    from .choice import Chooser
+    from .runtime.plan import Plan
 
 Schedule = Callable[[Primitives, Sequence[Tensor]], dict[Any, Tensor]]
 CUDNN: Any = torch.backends.cudnn
@@ -104,17 +110,41 @@ class Backend:
     def _cuda_index(self) -> int:
         return self.device.index if self.device.type == "cuda" else -1
 
-    def record(self, schedule: Schedule, inputs: Sequence[Layout], shrinks: Counter[Any] | None = None) -> Recording:
-        """`shrinks` says how often to shrink the rules' tiles, by a kernel's name and its problem."""
-        from .hopper import Hopper  # noqa: PLC0415 - the package must import without Triton
+    def tuned_choices(self) -> Mapping[str, str]:
+        gpu = gpu_of(self.device)
+        return choices_for(gpu.name) if gpu and self.chip and not self.chip.interpreted else {}
+
+    def record(self, schedule: Schedule, inputs: Sequence[Layout], chooser: "Chooser | None" = None) -> Recording:
+        """Without a `chooser`, by the GPU's tuned choices and the rules."""
+        from .choice import Chooser  # noqa: PLC0415 - these import Triton, and the package must import without it
+        from .recorder import Recorder  # noqa: PLC0415
 
         assert self.chip is not None
         recording = Recording(inputs)
-        primitives = Hopper(self.precision.dtype, self.precision.tf32, self.chip, recording, shrinks or Counter())
-        results = schedule(primitives, recording.inputs)
-        primitives.finish()
+        builder = Builder(self.precision.dtype, recording, chooser or Chooser(self.chip, self.tuned_choices()))
+        recorder = Recorder(builder, self.precision.tf32)
+        results = schedule(recorder, recording.inputs)
+        recorder.finish()
         recording.outputs = {name: recording.number(tensor) for name, tensor in results.items()}
         return recording
+
+    def plan(self, recording: Recording) -> "Plan":
+        from .runtime.plan import Plan  # noqa: PLC0415
+
+        assert self.chip is not None
+        return Plan(recording, self.chip, self.device, self.separate_outputs)
+
+    def fitting_plan(self, schedule: Schedule, inputs: Sequence[Layout], chooser: "Chooser") -> "Plan":
+        """Configurations only estimate what tiles need. Where a compiled kernel needs too much, try smaller ones."""
+        from .runtime.compiler import TooLarge  # noqa: PLC0415
+
+        while True:
+            try:
+                return self.plan(self.record(schedule, inputs, chooser))
+            except TooLarge as error:
+                chooser.too_large.update({launch.problem for launch in error.launches})
+                if max(chooser.too_large.values()) > MOST_SHRINKS:
+                    raise
 
     def prepare_or_substitute(self, schedule: Schedule, inputs: Sequence[Layout], what: str) -> Executable:
         """Preparing launches nothing, so no error of a running kernel is caught here."""
@@ -126,15 +156,16 @@ class Backend:
     def prepare(self, schedule: Schedule, inputs: Sequence[Layout]) -> Executable:
         if self.chip is None:
             return Immediate(schedule, Reference(self.precision.dtype, self.device))
-        from .runtime.compiler import TooLarge  # noqa: PLC0415
-        from .runtime.plan import Plan  # noqa: PLC0415
+        from .choice import Chooser  # noqa: PLC0415
 
-        # The rules only estimate what tiles need. Where a compiled kernel needs too much, try smaller ones.
-        shrinks: Counter[Any] = Counter()
-        while True:
-            try:
-                return Plan(self.record(schedule, inputs, shrinks), self.chip, self.device, self.separate_outputs)
-            except TooLarge as error:
-                shrinks.update({(launch.name, launch.problem) for launch in error.launches})
-                if max(shrinks.values()) > MOST_SHRINKS:
-                    raise
+        tuned = self.tuned_choices()
+        try:
+            return self.fitting_plan(schedule, inputs, Chooser(self.chip, tuned))
+        except Exception as error:
+            if not tuned:
+                raise
+            # A choice may have been tuned under another release of Triton.
+            by_rule = self.fitting_plan(schedule, inputs, Chooser(self.chip, {}))
+            message = f"A tuned kernel could not be compiled ({error}), so the rules choose. Tune with retune=True"
+            warnings.warn(message, TuningWarning, stacklevel=1)
+            return by_rule

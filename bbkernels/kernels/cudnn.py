@@ -1,4 +1,4 @@
-"""Gives wide convolutions to cuDNN, where the rules say that it is faster than our Triton kernels."""
+"""Convolutions on cuDNN. Triton's kernels apply the prologues and epilogues that it lacks, in passes of their own."""
 
 from typing import Any
 
@@ -8,11 +8,24 @@ from torch import Tensor
 from torch.backends import cudnn
 from torch.nn.grad import conv2d_weight
 
-from . import jobs, tiles
-from .fused import Fused
-from .primitives import IDENTITY, Activation, Filter, GradientSink, Partials, Sink, channels_last_strides, pixels
-from .recorder import MATH
-from .tiles import Problem
+from . import filters
+from .builder import Builder
+from .chip import Chip
+from .composite import NO_OPTIONS
+from .operands import IDENTITY, Activation, Sink, channels_last_strides
+from .problems import (
+    MATH,
+    AverageProblem,
+    ConvBackwardProblem,
+    ConvProblem,
+    InputGradientProblem,
+    Spec,
+    UnpoolProblem,
+    WeightGradientProblem,
+    operand_type,
+)
+
+AnyConv = ConvProblem[Spec] | WeightGradientProblem[Spec] | InputGradientProblem[Spec]
 
 
 def cudnn_conv(x: Tensor, weight: Tensor) -> Tensor:
@@ -30,56 +43,77 @@ def cudnn_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor
     return conv2d_weight(x, weight.shape, gradient, padding=weight.shape[2] // 2)
 
 
+def configurations(problem: AnyConv, chip: Chip) -> list[None]:
+    """cuDNN takes no packed image, and no operand of another type than its products'."""
+    images = [] if isinstance(problem, InputGradientProblem) else [problem.x]
+    images += [] if isinstance(problem, ConvProblem) else [problem.gradient]
+    same_type = all(image.dtype == operand_type(problem.math) for image in images)
+    return NO_OPTIONS if same_type and not problem.filter.reads_image else []
+
+
+def is_wide(problem: AnyConv, chip: Chip) -> bool:
+    """cuDNN runs wide 3x3 convolutions near the tensor cores' rate, which Triton does not reach."""
+    filter = problem.filter
+    return not chip.interpreted and filter.size == 3 and min(filter.inputs, filter.outputs) >= 64
+
+
+def backward_configurations(problem: ConvBackwardProblem[Spec], chip: Chip) -> list[None]:
+    parts = [part for part in (problem.of_weight(), problem.of_input()) if part]
+    return NO_OPTIONS if not problem.correction and all(configurations(part, chip) for part in parts) else []
+
+
 def is_dense(x: Tensor) -> bool:
     return x.stride(3) == x.shape[1]
 
 
-class WithCudnn(Fused):
-    def _prefers_cudnn(self, x: Tensor, outputs: int, filter: Filter) -> bool:
-        problem = Problem(pixels(x.shape), x.shape[1], outputs, filter.size**2, self.math)
-        return not filter.reads_image and x.dtype == self.dtype and tiles.prefers_cudnn(problem, self.chip)
+def dense(builder: Builder, x: Tensor, before: Activation) -> Tensor:
+    return x if before.identity and is_dense(x) else builder.copy(x, before)
 
-    def _dense(self, x: Tensor, before: Activation) -> Tensor:
-        if before.identity and is_dense(x):
-            return x
-        self.average(x, before, 1, Sink(copy := self.image(x.shape)))
-        return copy
 
-    def _channels_last(self, weight: Tensor, transposed: bool) -> Tensor:
-        shape = (weight.shape[transposed], weight.shape[not transposed], *weight.shape[2:])
-        order = jobs.backward_layout(weight) if transposed else jobs.forward_layout(weight)
-        return self._packed(weight, order).as_strided(shape, channels_last_strides(shape))
+def channels_last_weight(builder: Builder, weight: Tensor, transposed: bool, math: str) -> Tensor:
+    shape = weight.transpose(0, 1).shape if transposed else weight.shape
+    layout = filters.backward_layout(weight) if transposed else filters.forward_layout(weight)
+    return builder.packed(weight, layout, math).as_strided(shape, channels_last_strides(shape))
 
-    def conv(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> Partials | None:
-        if not self._prefers_cudnn(x, out.tensor.shape[1], filter):
-            return super().conv(x, before, filter, out)
-        self.math = MATH[self.dtype]  # cuDNN rounds to TF32 by itself
-        x, weight = self._dense(x, before), self._channels_last(filter.weight, False)
-        direct = (
-            is_dense(out.tensor) and out.tensor.dtype == self.dtype and out.after.affine is None and not out.dropout
-        )
-        if direct and out.after.relu:
-            self.recording.call(cudnn_conv_relu, self.label, out.tensor, x, weight, self._bias(filter))
-        elif direct and filter.bias is None:
-            self.recording.call(cudnn_conv, self.label, out.tensor, x, weight)
-        else:
-            bare = self._call(cudnn_conv, out.tensor.shape, self.dtype, x, weight)
-            return self.average(bare, IDENTITY, 1, out, bias=filter.bias)
-        return self.measure(out.tensor) if out.measure else None
 
-    def _weight_gradient(self, gradient: Tensor, filter: Filter, x: Tensor, before: Activation, out: Tensor) -> None:
-        if self._prefers_cudnn(gradient, x.shape[1], filter) and x.dtype == self.dtype:
-            operands = self._dense(x, before), self._dense(gradient, IDENTITY), filter.weight
-            self.recording.call(cudnn_weight_gradient, self.label, out, *operands)
-        else:
-            super()._weight_gradient(gradient, filter, x, before, out)
+def record(builder: Builder, conv: ConvProblem, _: None) -> Any:
+    filter, out = conv.filter, conv.out
+    x = dense(builder, conv.x, conv.before)
+    # cuDNN rounds to TF32 by itself, so a weight that lies right needs no copy.
+    weight = channels_last_weight(builder, filter.weight, False, MATH[builder.dtype])
+    direct = is_dense(out.tensor) and out.tensor.dtype == builder.dtype and out.after.affine is None and not out.dropout
+    if direct and out.after.relu:
+        builder.call(cudnn_conv_relu, out.tensor, x, weight, builder.bias(filter))
+    elif direct and filter.bias is None:
+        builder.call(cudnn_conv, out.tensor, x, weight)
+    else:
+        bare = builder.call(cudnn_conv, builder.image(out.tensor.shape), x, weight)
+        return builder.serve(AverageProblem(bare, IDENTITY, 1, out, bias=filter.bias))
+    if not out.measure:
+        return None
+    return builder.serve(AverageProblem(out.tensor, IDENTITY, 1, Sink(out.tensor, measure=True), writes=False))
 
-    def _input_gradient(self, gradient: Tensor, filter: Filter, into: GradientSink) -> Any:
-        if not self._prefers_cudnn(gradient, into.shape[1], filter):
-            return super()._input_gradient(gradient, filter, into)
-        operands = self._dense(gradient, IDENTITY), self._channels_last(filter.weight, True)
-        target, plain = into.tensor, into.activation.identity and not into.accumulate and not into.sums
-        if plain and target is not None and is_dense(target) and target.dtype == self.dtype:
-            self.recording.call(cudnn_conv, self.label, target, *operands)
-            return None
-        return self.average_backward(self._call(cudnn_conv, into.shape, self.dtype, *operands), 1, into)
+
+def record_weight_gradient(builder: Builder, conv: WeightGradientProblem, _: None) -> None:
+    x = dense(builder, conv.x, conv.before)
+    gradient = dense(builder, conv.gradient, IDENTITY)
+    builder.call(cudnn_weight_gradient, conv.out, x, gradient, conv.filter.weight)
+
+
+def record_input_gradient(builder: Builder, conv: InputGradientProblem, _: None) -> Any:
+    gradient = dense(builder, conv.gradient, IDENTITY)
+    weight = channels_last_weight(builder, conv.filter.weight, True, conv.math)
+    into, target = conv.into, conv.into.tensor
+    no_epilogue = into.activation.identity and not into.accumulate and not into.sums
+    if no_epilogue and target is not None and is_dense(target) and target.dtype == builder.dtype:
+        builder.call(cudnn_conv, target, gradient, weight)
+        return None
+    bare = builder.call(cudnn_conv, builder.image(into.shape), gradient, weight)
+    return builder.serve(UnpoolProblem(bare, None, 1, into))
+
+
+def record_backward(builder: Builder, conv: ConvBackwardProblem, _: None) -> Any:
+    if of_weight := conv.of_weight():
+        record_weight_gradient(builder, of_weight, None)
+    of_input = conv.of_input()
+    return record_input_gradient(builder, of_input, None) if of_input else None

@@ -1,89 +1,202 @@
-"""Translates the primitives' operands into the records that Triton kernels take."""
+"""What the primitives take.
+
+Images have PyTorch's shape [batch, channels, height, width] and lie channels-last in memory, perhaps
+as a range of channels in a wider buffer. Only `conv` on an image filter takes other strides.
+
+The records hold tensors. In a problem (problems.py) the same records hold the tensors' specs.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol
 
 from torch import Tensor
-from triton.language import constexpr
+from typing_extensions import TypeVar
 
-from .primitives import Activation, Filter, GradientSink, Partials, Sink, aligned
-from .runtime.recording import Aligned
-from .triton import arguments
+from .sizes import ceil_div, next_power_of_two
 
 
-def rows(x: Tensor | None, channels: int = 0) -> arguments.Rows:
-    if x is None:
-        return arguments.Rows(None, Aligned(channels), Aligned(channels))
-    return arguments.Rows(x, Aligned(x.stride(3)), Aligned(x.shape[1]))
+class Shaped(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
 
-def reach(x: Tensor) -> int:
-    """How many channels a kernel may touch: whole 16-byte accesses, where the buffer has room for them."""
-    return aligned(x.shape[1]) if x.stride(3) % 8 == x.storage_offset() % 8 == 0 else x.shape[1]
+T = TypeVar("T", bound=Shaped, default=Tensor, covariant=True)
+
+NO_WINNER = 255
+MOST_IMAGE_CHANNELS = 8
+PACKED_PIXEL = 4  # the fewest channels of a packed image
 
 
-def activation(of: Activation) -> arguments.Activation:
-    return arguments.Activation(of.affine, Aligned(0 if of.affine is None else of.affine.shape[1]), constexpr(of.relu))
+@dataclass(frozen=True)
+class Activation(Generic[T]):
+    """An optional norm, as a [4, channels] table of scale, shift, mean and variance; then ReLU."""
+
+    affine: T | None = None
+    relu: bool = False
+
+    @property
+    def identity(self) -> bool:
+        return self.affine is None and not self.relu
+
+    @property
+    def is_norm_relu(self) -> bool:
+        return self.affine is not None and self.relu
 
 
-def windows(x: Tensor, size: int) -> arguments.Windows:
-    """`x` under a square filter of stride 1 that keeps its size."""
-    taps, pad = constexpr(size), constexpr((size - 1) // 2)
-    return arguments.Windows(
-        rows(x), x.shape[2], x.shape[3], Aligned(x.stride(2)), None, None, None, taps, taps, pad, pad
-    )
+IDENTITY: Activation[Any] = Activation()
 
 
-def aligned_windows(x: Tensor, size: int) -> arguments.Windows:
-    """The same out to its `reach`, for a filter that is padded with zeros to match."""
-    plain = windows(x, size)
-    return (
-        plain
-        if reach(x) == x.shape[1]
-        else plain._replace(rows=plain.rows._replace(channels=Aligned(reach(x))), used=x.shape[1])
-    )
+@dataclass(frozen=True)
+class Filter(Generic[T]):
+    """A square convolution padded by half its size, with its weight as the module holds it."""
+
+    weight: T
+    bias: T | None = None
+    stride: int = 1
+    packed: T | None = None  # where to leave the packed image, if the caller wants to keep it
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[1]
+
+    @property
+    def size(self) -> int:
+        return self.weight.shape[2]
+
+    @property
+    def reads_image(self) -> bool:
+        return reads_image(self.weight.shape, self.stride)
+
+    def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[0], self.outputs, *((size - 1) // self.stride + 1 for size in shape[2:])
 
 
-def image_windows(packed: Tensor, filter: Filter, out_shape: tuple[int, ...]) -> arguments.Windows:
-    """A packed image under its filter: one tap for each filter row, which is a run of memory."""
-    channels, line = packed.shape[1], packed.stride(2)
-    return arguments.Windows(
-        arguments.Rows(packed, Aligned(filter.stride * channels), Aligned((filter.size + 1) * channels)),
-        height=out_shape[2],
-        width=out_shape[3],
-        line=Aligned(line),
-        image_step=Aligned(packed.stride(0)),
-        row_step=Aligned(filter.stride * line),
-        used=constexpr(filter.size * channels),
-        TAP_ROWS=constexpr(filter.size),
-        TAP_COLUMNS=constexpr(1),
-        PAD_ROWS=constexpr(0),
-        PAD_COLUMNS=constexpr(0),
-    )
+def packed_channels(channels: int) -> int:
+    return max(PACKED_PIXEL, next_power_of_two(channels))
 
 
-def sink(out: Sink, partials: Partials | None) -> arguments.Sink:
-    return arguments.Sink(
-        rows(out.tensor),
-        None,
-        activation(out.after),
-        keep=out.dropout and out.dropout.keep,
-        keep_scale=out.dropout.scale if out.dropout else 1.0,
-        partials=partials and partials.table,
-        counts=partials and partials.counts,
-        WRITE=constexpr(True),
-        GRADIENT=constexpr(False),
-    )
+def packed_shape(shape: tuple[int, ...], size: int, stride: int) -> tuple[int, ...]:
+    """A packed image has a border of zeros, and room for one more column of the filter."""
+    last_row, last_column = ((extent - 1) // stride * stride for extent in shape[2:])
+    return shape[0], packed_channels(shape[1]), last_row + size, (last_column + size + 2) // 2 * 2
 
 
-def gradient_sink(into: GradientSink, sums: Tensor | None) -> arguments.GradientSink:
-    target, x = rows(into.tensor, into.shape[1]), rows(into.x, into.shape[1])
-    if into.accumulate and into.tensor is not None and into.x is not None:
-        # The channels past the end get a gradient of zero, and so are written back as they were.
-        target, x = target._replace(channels=Aligned(reach(into.tensor))), x._replace(channels=Aligned(reach(into.x)))
-    return arguments.GradientSink(
-        target,
-        x,
-        Aligned(into.shape[1]),
-        activation(into.activation),
-        sums,
-        ACCUMULATE=constexpr(into.accumulate),
-        GRADIENT=constexpr(True),
-    )
+def inside_border(packed: Tensor, shape: tuple[int, ...], size: int) -> Tensor:
+    """The image of `shape` that was packed for a filter of `size`."""
+    border = size // 2
+    return packed[:, : shape[1], border : border + shape[2], border : border + shape[3]]
+
+
+def reads_image(weight: tuple[int, ...], stride: int) -> bool:
+    """Whether a filter's input has too few channels to be read in place, and is packed first."""
+    return stride > 1 or (weight[2] > 1 and weight[1] <= MOST_IMAGE_CHANNELS)
+
+
+@dataclass(frozen=True)
+class Dropout(Generic[T]):
+    keep: T  # uint8, dense, of the output's shape
+    scale: float
+
+
+@dataclass(frozen=True)
+class Pool(Generic[T]):
+    size: int
+    winners: T | None
+
+
+@dataclass(frozen=True)
+class Correction(Generic[T]):
+    """What batch statistics add to the gradient of `x`: [channels, 2] slopes in x and offsets."""
+
+    x: T
+    terms: T
+    salt: int  # makes each layer's rounding its own
+
+
+@dataclass(frozen=True)
+class Sink(Generic[T]):
+    """Where a result goes, after `after` and dropout. With `measure` its writer returns Partials."""
+
+    tensor: T
+    after: Activation[T] = IDENTITY
+    dropout: Dropout[T] | None = None
+    measure: bool = False
+
+
+@dataclass(frozen=True)
+class GradientSink(Generic[T]):
+    """Where the gradient g of `activation(x)` goes.
+
+    g is masked by the ReLU. `tensor`, if there is one, receives `scale * g`. With `sums` the writer
+    returns [rows, channels, 2] partial sums of g and g * (x - mean).
+    """
+
+    shape: tuple[int, ...]
+    tensor: T | None
+    x: T | None = None
+    activation: Activation[T] = IDENTITY
+    accumulate: bool = False
+    sums: bool = False
+    rectified: bool = False  # the activation is a ReLU that `x` has already been through
+
+    @property
+    def before(self) -> Activation[T]:
+        """What turns `x` into the input of the layer that reads it."""
+        return IDENTITY if self.rectified else self.activation
+
+
+@dataclass(frozen=True)
+class Partials(Generic[T]):
+    """Statistics of disjoint sets of pixels: [rows, channels, 2] means and centred sums of squares."""
+
+    table: T
+    counts: T
+
+
+@dataclass(frozen=True)
+class NormParameters(Generic[T]):
+    weight: T | None
+    bias: T | None
+    eps: float
+
+
+@dataclass(frozen=True)
+class RunningStatistics:
+    mean: Tensor
+    variance: Tensor
+    counter: Tensor
+    momentum: Tensor  # one value, since it may change on every step; a negative one asks for the cumulative average
+
+
+@dataclass(frozen=True)
+class NormGradients(Generic[T]):
+    """What `finish_norm` fills. `correction` is [channels, 2]: a slope in x and an offset."""
+
+    weight: T | None = None
+    bias: T | None = None
+    conv_bias: T | None = None
+    correction: T | None = None
+    accumulate: bool = False
+
+
+def pixels(shape: tuple[int, ...]) -> int:
+    return shape[0] * shape[2] * shape[3]
+
+
+def aligned(channels: int) -> int:
+    """Rounded up to whole 16-byte accesses."""
+    return ceil_div(channels, 8) * 8
+
+
+def channels_last_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    _, channels, height, width = shape
+    return height * width * channels, 1, width * channels, channels
+
+
+def window_of(size: int, shape: tuple[int, ...]) -> tuple[int, int]:
+    """The rows and columns that an average of `size` covers. Size 0 is the whole image."""
+    return (size, size) if size else (shape[2], shape[3])

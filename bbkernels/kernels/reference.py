@@ -1,6 +1,5 @@
 """The primitives in plain PyTorch: the kernels' oracle, and the shared buffer on any device."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_input, conv2d_weight
 
-from .primitives import (
+from .operands import (
     IDENTITY,
     NO_WINNER,
     Activation,
@@ -19,13 +18,14 @@ from .primitives import (
     NormGradients,
     NormParameters,
     Partials,
-    Primitives,
+    Pool,
     RunningStatistics,
     Sink,
     inside_border,
     pixels,
     window_of,
 )
+from .primitives import Convs, Primitives
 from .runtime.recording import Layout
 
 PIXEL_AXES = (0, 2, 3)
@@ -41,14 +41,17 @@ def round_stochastically(value: Tensor, salt: int, dtype: torch.dtype) -> Tensor
     index = torch.arange(salt, salt + value.numel(), device=value.device)
     noise = index.view(batch, height, width, channels).permute(0, 3, 1, 2) * 0x9E3779B1 & 0xFFFFFFFF
     noise = (noise ^ noise >> 15) * 0x85EBCA77 & 0xFFFFFFFF
-    dropped, factor = (16, 1.0) if dtype == torch.bfloat16 else (13, 2.0**-112)
-    bits = (value * factor).view(torch.int32) + (noise >> 32 - dropped).int()
-    return torch.where(value.isnan(), value, (bits & -1 << dropped).view(torch.float32) / factor)
+    # The factor lines float16's subnormals up with float32's.
+    dropped_bits, factor = (16, 1.0) if dtype == torch.bfloat16 else (13, 2.0**-112)
+    dithered = (value * factor).view(torch.int32) + (noise >> (32 - dropped_bits)).int()
+    truncated = (dithered >> dropped_bits) << dropped_bits
+    return torch.where(value.isnan(), value, truncated.view(torch.float32) / factor)
 
 
-@dataclass
 class Reference(Primitives):
-    device: torch.device
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype)
+        self.device = device
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return Layout(shape, strides, dtype).empty(self.device)
@@ -93,9 +96,19 @@ class Reference(Primitives):
         bias = None if filter.bias is None else filter.bias.to(self.exact)
         return self._emit(F.conv2d(x, weight, bias, filter.stride, filter.size // 2), out)
 
+    def fused_stack(self, x: Tensor, before: Activation, convs: Convs, pool: Pool | None, out: Sink) -> bool:
+        return False
+
     def conv_backward(
-        self, gradient: Tensor, filter: Filter, into: GradientSink, weight_gradient: Tensor | None
+        self,
+        gradient: Tensor,
+        filter: Filter,
+        into: GradientSink,
+        weight_gradient: Tensor | None,
+        correction: Correction | None = None,
     ) -> Tensor | None:
+        if correction:
+            self.correct(gradient, correction, None, gradient)
         gradient, geometry = self._operand(gradient), (filter.stride, filter.size // 2)
         if weight_gradient is not None:
             assert into.x is not None
@@ -185,7 +198,7 @@ class Reference(Primitives):
         if out.conv_bias is not None:
             out.conv_bias.copy_(plain)
 
-    def settle(self, gradient: Tensor, correction: Correction | None, dropout: Dropout | None, out: Tensor) -> None:
+    def correct(self, gradient: Tensor, correction: Correction | None, dropout: Dropout | None, out: Tensor) -> None:
         value = gradient.to(self.exact)
         if correction:
             value = value + self._activate(correction.x, Activation(correction.terms.T))

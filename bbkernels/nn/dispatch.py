@@ -1,9 +1,10 @@
 """Decides, on every call, what serves each run of a container: kernels or its stock children."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -29,23 +30,34 @@ from .stock import has_stock_forward
 Format = torch.memory_format | None
 
 
+class ProgramCall(NamedTuple):
+    """A program that is about to run."""
+
+    program: Program
+    tensors: Sequence[Tensor]  # by slot
+    reason: str | None  # why it runs on the reference primitives, if it does
+    run: Callable[[], Tensor]
+
+
 class Observer(Protocol):
-    """How `explain` follows a call. It holds one dispatch mode open, which is no reason to fall back."""
+    """How `explain` and `tune` follow a call. It may hold one dispatch mode open, which is no reason to fall back."""
 
     def falls_back(self, container: nn.Module, runs: Sequence[Run], reason: str | None) -> None: ...
 
-    def serves(
-        self,
-        container: nn.Module,
-        runs: Sequence[Run],
-        program: Program,
-        reason: str | None,
-        call: Callable[[], Tensor],
-    ) -> Tensor:
-        """Makes the call. With a `reason`, the program runs on the reference primitives."""
+    def serves(self, container: nn.Module, runs: Sequence[Run], call: ProgramCall) -> Tensor:
+        """Makes the call."""
 
 
 observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
+
+
+@contextlib.contextmanager
+def observed_by(follower: Observer) -> Iterator[None]:
+    token = observer.set(follower)
+    try:
+        yield
+    finally:
+        observer.reset(token)
 
 
 def call_stock(run: Run, x: Any, stock: Callable[[Any], Any] | None) -> Any:
@@ -159,9 +171,8 @@ class ContainerCall:
         if self.observer is None:
             out = program(x, tensors, momenta)
         else:
-            out = self.observer.serves(
-                self.container, chain.runs, program, on_reference, lambda: program(x, tensors, momenta)
-            )
+            call = ProgramCall(program, tensors, on_reference, lambda: program(x, tensors, momenta))
+            out = self.observer.serves(self.container, chain.runs, call)
         chain.count_batch()
         return out, pending_format or program.output_format
 

@@ -62,6 +62,7 @@ class Explanation:
             kernels = ", ".join(f"{name} x{n}" if n > 1 else name for name, n in Counter(row.kernels).items())
             served_by = kernels or f"PyTorch: {row.reason}"
             lines.append(f"{row.name:{name_width}}  {row.run:{run_width}}  {served_by}")
+            lines += [f"    tuned: {choice}" for choice in row.tuned]
             if not row.reason:
                 continue
             notes = [f"to fuse it: {row.advice}"]
@@ -70,6 +71,14 @@ class Explanation:
             for note in notes:
                 lines.append(textwrap.fill(note, WIDTH, initial_indent="    ", subsequent_indent="      "))
         return "\n".join([*lines, self._summary()]) if self.rows else self._summary()
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside what torch.compile, DataParallel and DDP return."""
+    parallel = nn.DataParallel | nn.parallel.DistributedDataParallel
+    while hasattr(model, private.COMPILED_CHILD) or isinstance(model, parallel):
+        (model,) = model.children()
+    return model
 
 
 def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
@@ -91,19 +100,12 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     if private.WHY_UNSUPPORTED or current_mode() == "off":
         reason = private.WHY_UNSUPPORTED or "fusion is off"
         return Explanation((Row("(model)", type(model).__name__, (), reason),))
-    while hasattr(model, private.COMPILED_CHILD) or isinstance(
-        model, nn.DataParallel | nn.parallel.DistributedDataParallel
-    ):
-        (model,) = model.children()
+    model = unwrapped(model)
 
     def survey_a_call() -> Survey:
         survey = Survey(model)
-        token = dispatch.observer.set(survey)
-        try:
-            with survey:
-                model(*inputs, **keywords)
-        finally:
-            dispatch.observer.reset(token)
+        with dispatch.observed_by(survey), survey:
+            model(*inputs, **keywords)
         return survey
 
     with state_restored(model, [*inputs, *keywords.values()]), fusion("auto"), torch.compiler.set_stance("force_eager"):

@@ -65,13 +65,14 @@ def modules_restored(modules: list[nn.Module]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def values_restored(tensors: Iterable[Tensor]) -> Iterator[None]:
-    saved = [(tensor, tensor.data, tensor.detach().clone()) for tensor in tensors]
+    """The copies are on the host, so that putting them back needs no memory of a GPU that has run out."""
+    saved = [(tensor, tensor.data, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
     try:
         yield
     finally:
         for tensor, memory, before in saved:
             with torch.inference_mode(memory.is_inference()):
-                if not torch.equal(memory, before):
+                if not torch.equal(memory.cpu(), before):
                     memory.copy_(before)
                 if tensor.data_ptr() != memory.data_ptr():
                     tensor.data = memory

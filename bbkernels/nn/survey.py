@@ -2,18 +2,19 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from .. import private
-from ..kernels.primitives import pixels
+from ..kernels.operands import pixels
 from ..kernels.runtime.recording import Call
 from ..ops.program import Program
 from ..ops.steps import Average, Conv, units
 from .advice import advice_for_run, why_outside
+from .dispatch import ProgramCall
 from .runs import Run
 
 #: What a dispatch mode sees of a convolution. In inference mode they reach it undecomposed.
@@ -35,6 +36,7 @@ class Row:
         convolutions: those that PyTorch computed, each by the name of the module that called it.
         flops: the FLOPs of its convolutions, as stock computes them.
         cudnn_flops: the FLOPs that its op's launches give to cuDNN.
+        tuned: the candidates that `tune` chose for its forward pass.
     """
 
     name: str
@@ -45,6 +47,7 @@ class Row:
     convolutions: tuple[str, ...] = ()
     flops: int = 0
     cudnn_flops: int = 0
+    tuned: tuple[str, ...] = ()
 
 
 def convolution_flops(name: str, arguments: Sequence[Any], out: Tensor) -> int:
@@ -90,18 +93,11 @@ class Survey(private.DispatchMode):
                 self._rows_by_module |= dict.fromkeys(map(id, inside), len(self.rows))
             self.rows.append(self._row(container, run, reason))
 
-    def serves(
-        self,
-        container: nn.Module,
-        runs: Sequence[Run],
-        program: Program,
-        reason: str | None,
-        call: Callable[[], Tensor],
-    ) -> Tensor:
+    def serves(self, container: nn.Module, runs: Sequence[Run], call: ProgramCall) -> Tensor:
         self._in_program = True
         try:
-            self._list(container, runs, program, reason)
-            return call()
+            self._list(container, runs, call.program, call.reason)
+            return call.run()
         finally:
             self._in_program = False
 
@@ -111,9 +107,14 @@ class Survey(private.DispatchMode):
 
     def _list(self, container: nn.Module, runs: Sequence[Run], program: Program, reason: str | None) -> None:
         kernels: list[list[str]] = [[] for _ in runs]
-        flops, cudnn_flops = flops_by_run(program, len(runs)), [0] * len(runs)
+        tuned: list[list[str]] = [[] for _ in runs]
+        flops = flops_by_run(program, len(runs))
+        cudnn_flops = [0] * len(runs)
         for op in () if reason else program.ops:
             recording = program.backend.record(op.forward_schedule, op.input_layouts)
+            for decision in recording.decisions:
+                if decision.tuned and decision.label >= 0:
+                    tuned[decision.label].append(decision.candidate.name)
             for work in (work for work in recording.work if work.label >= 0):
                 kernels[work.label].append(work.name)
                 if isinstance(work, Call):  # in a forward pass, one of cuDNN's convolutions
@@ -124,7 +125,8 @@ class Survey(private.DispatchMode):
             if reason:
                 self.rows.append(replace(row, convolutions=(row.name,) if flops[i] else ()))
             else:
-                self.rows.append(replace(row, kernels=tuple(kernels[i] or ["its neighbours' kernels"])))
+                served_by = tuple(kernels[i] or ["its neighbours' kernels"])
+                self.rows.append(replace(row, kernels=served_by, tuned=tuple(dict.fromkeys(tuned[i]))))
 
     def _callers(self) -> list[nn.Module]:
         """The model's modules that are running, the innermost first. Hooks would tell too, but they stop fusion."""

@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kernels.primitives import Correction, Dropout, GradientSink, NormGradients, Primitives, Sink
+from ..kernels.operands import Correction, Dropout, GradientSink, NormGradients, Sink
+from ..kernels.primitives import Primitives
 from .outline import Operands, Outline
 from .steps import Average, Block, Conv, Layer, MaxPool, Unit
 
@@ -106,9 +107,7 @@ class Backward:
         self, conv: Conv, gradient: Tensor, correction: Correction | None = None
     ) -> Callable[[GradientSink], Tensor | None]:
         filter, weight_gradient = self.operands.saved_filter(conv), self._result(conv.weight)
-        if correction:
-            return lambda into: self.k.corrected_conv_backward(gradient, correction, filter, into, weight_gradient)
-        return lambda into: self.k.conv_backward(gradient, filter, into, weight_gradient)
+        return lambda into: self.k.conv_backward(gradient, filter, into, weight_gradient, correction)
 
     def _send(
         self,
@@ -146,7 +145,7 @@ class Backward:
         if not correction and not dropout and (everything or not whole):
             return part
         out = part if everything else self.k.image(part.shape, part.dtype)
-        self.k.settle(part, correction, dropout, out)
+        self.k.correct(part, correction, dropout, out)
         return out
 
     def _split_off(self, gradient: Gradient, channels: int) -> tuple[Tensor, Correction | None]:

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.primitives import IDENTITY, Activation, Dropout, Filter, Partials, Pool, Primitives, Sink, packed_shape
+from ..kernels.operands import IDENTITY, Activation, Dropout, Filter, Partials, Pool, Sink, packed_shape
+from ..kernels.primitives import Primitives
 from .outline import Operands, Outline, packs
 from .steps import Average, Block, Conv, Layer, MaxPool, Unit
 

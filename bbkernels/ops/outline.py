@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from ..kernels.primitives import (
+from ..kernels.operands import (
     Activation,
     Dropout,
     Filter,
@@ -19,7 +19,7 @@ from ..kernels.primitives import (
     reads_image,
 )
 from ..kernels.runtime.recording import Layout
-from ..kernels.tiles import ceil_div
+from ..kernels.sizes import ceil_div
 from .shapes import ShapePropagator, Value
 from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, slots, units
 

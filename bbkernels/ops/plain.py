@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.primitives import window_of
+from ..kernels.operands import window_of
 from .outline import Operands, Outline
 from .steps import Block, Conv, MaxPool, Step
 

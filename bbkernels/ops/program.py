@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .. import private
 from ..kernels.backend import Backend, Executable
-from ..kernels.primitives import Primitives, RunningStatistics, pixels
+from ..kernels.operands import RunningStatistics, pixels
+from ..kernels.primitives import Primitives
 from ..kernels.runtime.recording import Layout
 from .op import Op
 from .outline import Outline, packs

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.primitives import channels_last_strides, pixels
+from ..kernels.operands import channels_last_strides, pixels
 from ..kernels.runtime.recording import Layout
 from .steps import Average, Block, Conv, MaxPool, Norm, Step
 

@@ -1,11 +1,13 @@
 """Compiles recorded launches, for any chip, with or without a GPU at hand."""
 
 import functools
+import math
 import os
 import subprocess
 import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,7 @@ from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 from triton.compiler import ASTSource, CompiledKernel
 
 from ..chip import Chip
-from .recording import Aligned, Launch, Long, View, map_leaves
+from .recording import Aligned, Launch, Long, Recording, View, map_leaves
 
 POINTERS = {
     torch.float16: "*fp16",
@@ -93,7 +95,7 @@ def variant_of(launch: Launch, capability: int) -> Variant:
         if isinstance(value, View):
             return kind(POINTERS[value.layout.dtype], max(value.alignment, value.layout.dtype.itemsize))
         if isinstance(value, Aligned):
-            return kind("i64" if large else "i32", (value | 8) & -(value | 8))
+            return kind("i64" if large else "i32", math.gcd(value, 8))
         if is_constant(value):
             return kind("constexpr", None, getattr(value, "value", None))
         return kind("fp32" if isinstance(value, float) else "i64" if isinstance(value, Long) else "i32")
@@ -145,15 +147,37 @@ def why_too_large(kernel: CompiledKernel, chip: Chip) -> str | None:
     return None
 
 
+def _pool() -> ThreadPoolExecutor:
+    """Triton's compiler releases the GIL, so threads help."""
+    return ThreadPoolExecutor(min(16, os.cpu_count() or 1))
+
+
+def _missing(variants: Iterable[Variant]) -> list[Variant]:
+    return list(dict.fromkeys(variant for variant in variants if variant not in _compiled))
+
+
+def _compile(variant: Variant) -> None:
+    _compiled[variant] = build(variant)
+
+
+def compile_ahead(recordings: Sequence[Recording], chip: Chip, deadline: float) -> None:
+    """As much as can be started before `deadline`, a time of `time.monotonic`. `compile_all` will raise any error."""
+    launches = [work for recording in recordings for work in recording.work if isinstance(work, Launch)]
+    missing = _missing(variant_of(launch, chip.capability) for launch in launches if not launch.is_native)
+    pool = _pool()
+    try:
+        wait([pool.submit(_compile, variant) for variant in missing], max(0, deadline - time.monotonic()))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def compile_all(launches: Sequence[Launch], chip: Chip) -> list[CompiledKernel]:
-    """One compiled kernel for each launch, or TooLarge. Triton's compiler releases the GIL, so threads help."""
+    """One compiled kernel for each launch, or TooLarge."""
     variants = [variant_of(launch, chip.capability) for launch in launches]
-    missing = list(dict.fromkeys(variant for variant in variants if variant not in _compiled))
-    if missing:
-        # The first alone, since it fills caches that every thread would otherwise fill at once.
-        _compiled[missing[0]] = build(missing[0])
-        with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-            _compiled.update(zip(missing[1:], pool.map(build, missing[1:]), strict=True))
+    if missing := _missing(variants):
+        _compile(missing[0])  # alone, since it fills caches that every thread would otherwise fill at once
+        with _pool() as pool:
+            list(pool.map(_compile, missing[1:]))
     kernels = [_compiled[variant] for variant in variants]
     reasons = {kernel: reason for kernel in set(kernels) if (reason := why_too_large(kernel, chip))}
     if reasons:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import math
 import os
 import pkgutil
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import private
+from ... import private, timing
 from ...private import constant_when_compiled
 from ..chip import INTERPRETER, Chip, interpreting
 from . import extension
@@ -48,6 +49,12 @@ class Gpu:
     def caller(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """What to call for work that a plan leaves to PyTorch, such as cuDNN's convolutions."""
         return function
+
+    def seconds(self, step: Callable[[], Any], at_least: float = 0) -> float:
+        """The time of one call. A quick one is repeated for about `at_least` seconds."""
+        with torch.cuda.device(self.index):
+            once = timing.seconds(step)
+            return once if once >= at_least else timing.seconds(step, math.ceil(at_least / once))
 
 
 @functools.cache

@@ -101,17 +101,31 @@ def _load(compiled: Any, gpu: Gpu) -> int:
     return handle
 
 
-def _slots(launch: Launch, place: Place) -> list[tuple[int, int]]:
+def _slots(values: Sequence[Any], place: Place) -> list[tuple[int, int]]:
     """Each argument as a position among the tensors, or -1, and 64 bits to add to that pointer."""
     slots = []
-    for value in launch.leaves:
+    for value in values:
         if isinstance(value, View):
             slots.append(place(value))
         elif isinstance(value, float):
             slots.append((-1, int.from_bytes(struct.pack("<f", value), "little")))
-        elif not is_constant(value) or launch.is_native:
-            slots.append((-1, value or 0))
+        else:
+            slots.append((-1, int(value or 0)))
     return slots
+
+
+def triton_slots(launch: Launch, place: Place) -> list[tuple[int, int]]:
+    return _slots([leaf for leaf in launch.leaves if not is_constant(leaf)], place) + SCRATCH
+
+
+def native_slots(launch: Launch, place: Place, names: Sequence[str]) -> list[tuple[int, int]]:
+    """In the order of `names`, which are the fields of the kernel's struct."""
+    if differing := set(names).symmetric_difference(launch.names):
+        raise TypeError(
+            f"The extension and the package disagree about {launch.name}'s arguments {sorted(differing)}; "
+            "reinstall bbkernels"
+        )
+    return _slots([launch.argument(name) for name in names], place)
 
 
 def _in_plan(launches: Sequence[Launch], place: Place, chip: Chip, gpu: Gpu) -> Any:
@@ -120,13 +134,12 @@ def _in_plan(launches: Sequence[Launch], place: Place, chip: Chip, gpu: Gpu) -> 
     kernels = iter(compile_all([launch for launch in launches if not launch.is_native], chip))
     plan = gpu.extension.Plan(gpu.index)
     for launch in launches:
-        slots = _slots(launch, place)
         if launch.is_native:
-            plan.add_native(launch.kernel, slots)
+            plan.add_native(launch.kernel, native_slots(launch, place, gpu.extension.argument_names(launch.kernel)))
             continue
         kernel = next(kernels)
         shape = (*launch.grid, 32 * kernel.metadata.num_warps, kernel.metadata.shared)
-        if not plan.add_compiled(_load(kernel, gpu), *shape, kernel.metadata.launch_pdl, slots + SCRATCH):
+        if not plan.add_compiled(_load(kernel, gpu), *shape, kernel.metadata.launch_pdl, triton_slots(launch, place)):
             return None
     return plan
 

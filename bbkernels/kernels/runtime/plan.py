@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..chip import Chip
-from ..tiles import ceil_div
+from ..sizes import ceil_div
 from . import tally
 from .gpu import gpu_of
 from .launchers import launcher_for
@@ -17,6 +17,9 @@ from .recording import ALIGNMENT, Call, Launch, Layout, Recording, View
 
 ARENA_ALIGNMENT = 1024
 Lifetime = tuple[int, int]
+Allocate = Callable[[Layout, torch.device], Tensor]
+#: Does some work on a call's buffers, by their numbers.
+Run = Callable[[list[Any], Allocate], None]
 
 
 def lifetimes(recording: Recording) -> dict[int, Lifetime]:
@@ -61,7 +64,7 @@ class Stage:
 
     allocate: list[tuple[int, Layout]]
     vectors: Vectors | None
-    run: Callable[[list[Any]], None]
+    run: Run
     release: list[int]
 
 
@@ -106,7 +109,7 @@ class Plan:
         whole = Layout((sum(sizes.values()),), (1,), torch.float32)
         return Vectors(list(sizes), list(sizes.values()), whole) if len(sizes) > 1 else None
 
-    def _calling(self, call: Call) -> Callable[[list[Any]], None]:
+    def _calling(self, call: Call) -> Run:
         layout, gpu = self._layouts[call.result], gpu_of(self.device)
         function = gpu.caller(call.function) if gpu else call.function
         views = [
@@ -115,21 +118,19 @@ class Plan:
             if isinstance(view, View)
         ]
 
-        def run(buffers: list[Any]) -> None:
+        def run(buffers: list[Any], allocate: Allocate) -> None:
             arguments = list(call.arguments)
             for position, view, is_whole in views:
                 buffer = buffers[view.buffer]
                 arguments[position] = buffer if is_whole else view.within(buffer, view.byte_offset)
             result = function(*arguments)
             if (result.stride(), result.dtype) != (layout.strides, layout.dtype):
-                result = layout.empty(result.device).copy_(result)
+                result = allocate(layout, result.device).copy_(result)
             buffers[call.result] = result
 
         return run
 
-    def _launching(
-        self, launches: list[Launch], private: set[int], lives: dict[int, Lifetime]
-    ) -> Callable[[list[Any]], None]:
+    def _launching(self, launches: list[Launch], private: set[int], lives: dict[int, Lifetime]) -> Run:
         sizes = {buffer: self._layouts[buffer].span * self._layouts[buffer].dtype.itemsize for buffer in private}
         offsets, total = pack_arena(sizes, lives)
         shared = sorted({view.buffer for launch in launches for view in launch.views} - private)
@@ -140,21 +141,22 @@ class Plan:
 
         launcher = launcher_for(launches, place, self._chip, self.device)
         if not private:
-            return lambda buffers: launcher(list(map(buffers.__getitem__, shared)))
+            return lambda buffers, _: launcher(list(map(buffers.__getitem__, shared)))
         arena, device = Layout((ceil_div(total, 8),), (1,), torch.int64), self.device
-        return lambda buffers: launcher([*map(buffers.__getitem__, shared), arena.empty(device)])
+        return lambda buffers, allocate: launcher([*map(buffers.__getitem__, shared), allocate(arena, device)])
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def __call__(self, inputs: Sequence[Tensor], allocate: Allocate | None = None) -> list[Tensor]:
         """Run on inputs of the recorded layouts. The result follows `names`."""
+        allocate = allocate or Layout.empty
         buffers: list[Any] = [*inputs, *self._unfilled]
         for stage in self._stages:
             for buffer, layout in stage.allocate:
-                buffers[buffer] = layout.empty(self.device)
+                buffers[buffer] = allocate(layout, self.device)
             if vectors := stage.vectors:
-                pieces = vectors.whole.empty(self.device).unsafe_split_with_sizes(vectors.sizes)
+                pieces = allocate(vectors.whole, self.device).unsafe_split_with_sizes(vectors.sizes)
                 for buffer, piece in zip(vectors.buffers, pieces, strict=True):
                     buffers[buffer] = piece
-            stage.run(buffers)
+            stage.run(buffers, allocate)
             for buffer in stage.release:
                 buffers[buffer] = None
         tally.note(self._kernels)

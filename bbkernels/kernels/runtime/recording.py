@@ -119,7 +119,11 @@ class Launch(Work):
     warps: int = 4
     stages: int = 1
     label: int = -1
-    problem: Hashable = None  # for which its tiles were chosen, if smaller ones could serve
+    problem: Hashable = None  # for which it was chosen
+    names: tuple[str, ...] = ()  # of the arguments
+
+    def argument(self, name: str) -> Any:
+        return self.arguments[self.names.index(name)]
 
     @property
     def is_native(self) -> bool:
@@ -163,6 +167,7 @@ class Recording:
         self.buffers: list[Layout] = []
         self.work: list[Launch | Call] = []
         self.outputs: dict[Any, int] = {}
+        self.decisions: list[Any] = []  # what was chosen for each problem, as choice.py describes it
         self._numbers: dict[torch.UntypedStorage, int] = {}
         self.inputs = [self.allocate(layout) for layout in inputs]
 
@@ -183,8 +188,7 @@ class Recording:
         buffer, offset = self.number(tensor), int(tensor.storage_offset())
         # Parameters can start anywhere in a flat buffer. Callers align the images that they pass.
         known = 1 if buffer < len(self.inputs) and tensor.dim() == 1 else ALIGNMENT
-        bits = offset * tensor.itemsize | known
-        return View(buffer, offset, Layout.of(tensor), bits & -bits)
+        return View(buffer, offset, Layout.of(tensor), math.gcd(offset * tensor.itemsize, known))
 
     def call(self, function: Callable[..., Tensor], label: int, result: Tensor, *arguments: Any) -> Tensor:
         """Record that `function(*arguments)` makes `result`, a whole buffer that is so far unused."""

@@ -1,9 +1,19 @@
-"""The records that kernels take. Fields in capitals, and absent ones, are known at compile time."""
+"""The records that Triton kernels take, and how the primitives' operands become them.
+
+Fields in capitals, and absent ones, are known at compile time.
+"""
 
 from typing import Any, NamedTuple
 
+from torch import Tensor
+from triton.language import constexpr
 
-class Grid(NamedTuple):
+from ..operands import Activation, Filter, GradientSink, Partials, Sink, aligned
+from ..problems import Spec
+from ..runtime.recording import Aligned
+
+
+class Order(NamedTuple):
     """How a launch relates to the one before it."""
 
     backwards: Any  # start at the last tile, which the previous kernel left in L2
@@ -36,18 +46,18 @@ class Windows(NamedTuple):
     PAD_COLUMNS: Any
 
 
-class Activation(NamedTuple):
+class AffineRelu(NamedTuple):
     affine: Any  # rows of scale, shift and mean
     channels: Any
     RELU: Any
 
 
-class Sink(NamedTuple):
+class Epilogue(NamedTuple):
     """Where a forward tile goes, and what happens to it on the way."""
 
     rows: Rows
     bias: Any
-    after: Activation
+    after: AffineRelu
     keep: Any
     keep_scale: Any
     partials: Any
@@ -56,56 +66,106 @@ class Sink(NamedTuple):
     GRADIENT: Any
 
 
-class GradientSink(NamedTuple):
+class GradientEpilogue(NamedTuple):
     """Where the gradient of `activation(x)` goes."""
 
     rows: Rows
     x: Rows
     channels: Any  # `rows` and `x` may reach further
-    activation: Activation
+    activation: AffineRelu
     sums: Any
     ACCUMULATE: Any
     GRADIENT: Any
 
 
-class FilterLayout(NamedTuple):
-    """Maps a dense [outer, rows, columns, inner] array onto a convolution's weight."""
-
-    lines: Any  # outer * rows * columns
-    rows: Any
-    columns: Any
-    inner: Any
-    used_columns: Any
-    used_inner: Any
-    origin: Any
-    outer_stride: Any
-    row_stride: Any
-    column_stride: Any
-    inner_stride: Any
+def rows(x: Tensor | None, channels: int = 0) -> Rows:
+    if x is None:
+        return Rows(None, Aligned(channels), Aligned(channels))
+    return Rows(x, Aligned(x.stride(3)), Aligned(x.shape[1]))
 
 
-class WeightSums(NamedTuple):
-    """[rows, size] partial gradients of a packed filter, and the tensor that gets their sum."""
-
-    partials: Any
-    rows: Any
-    size: Any
-    layout: FilterLayout
-    out: Any
+def reach(x: Spec) -> int:
+    """How many channels a kernel may touch: whole 16-byte accesses, where the buffer has room for them."""
+    return aligned(x.channels) if x.aligned else x.channels
 
 
-class NormSums(NamedTuple):
-    """[rows, channels, 2] partial sums of g and g * (x - mean), and the tensors that they fill."""
+def rows_in_reach(x: Tensor) -> Rows:
+    return Rows(x, Aligned(x.stride(3)), Aligned(reach(Spec.of(x))))
 
-    sums: Any
-    rows: Any
-    channels: Any
-    affine: Any
-    eps: Any
-    per_pixel: Any
-    weight: Any
-    bias: Any
-    conv_bias: Any
-    correction: Any
-    BATCH: Any
-    ACCUMULATE: Any
+
+def affine_relu(of: Activation) -> AffineRelu:
+    return AffineRelu(of.affine, Aligned(0 if of.affine is None else of.affine.shape[1]), constexpr(of.relu))
+
+
+def windows(x: Tensor, size: int) -> Windows:
+    """`x` under a square filter of stride 1 that keeps its size."""
+    taps, pad = constexpr(size), constexpr((size - 1) // 2)
+    return Windows(
+        rows(x),
+        height=x.shape[2],
+        width=x.shape[3],
+        line=Aligned(x.stride(2)),
+        image_step=None,
+        row_step=None,
+        used=None,
+        TAP_ROWS=taps,
+        TAP_COLUMNS=taps,
+        PAD_ROWS=pad,
+        PAD_COLUMNS=pad,
+    )
+
+
+def aligned_windows(x: Tensor, size: int) -> Windows:
+    """The same out to its `reach`, for a filter that is padded with zeros to match."""
+    wider = rows_in_reach(x)
+    if wider.channels == x.shape[1]:
+        return windows(x, size)
+    return windows(x, size)._replace(rows=wider, used=x.shape[1])
+
+
+def image_windows(packed: Tensor, filter: Filter, out_shape: tuple[int, ...]) -> Windows:
+    """A packed image under its filter: one tap for each filter row, which is a run of memory."""
+    channels, line = packed.shape[1], packed.stride(2)
+    return Windows(
+        Rows(packed, Aligned(filter.stride * channels), Aligned((filter.size + 1) * channels)),
+        height=out_shape[2],
+        width=out_shape[3],
+        line=Aligned(line),
+        image_step=Aligned(packed.stride(0)),
+        row_step=Aligned(filter.stride * line),
+        used=constexpr(filter.size * channels),
+        TAP_ROWS=constexpr(filter.size),
+        TAP_COLUMNS=constexpr(1),
+        PAD_ROWS=constexpr(0),
+        PAD_COLUMNS=constexpr(0),
+    )
+
+
+def epilogue(out: Sink, partials: Partials | None, bias: Tensor | None = None, writes: bool = True) -> Epilogue:
+    return Epilogue(
+        rows(out.tensor),
+        bias,
+        affine_relu(out.after),
+        keep=out.dropout and out.dropout.keep,
+        keep_scale=out.dropout.scale if out.dropout else 1.0,
+        partials=partials and partials.table,
+        counts=partials and partials.counts,
+        WRITE=constexpr(writes),
+        GRADIENT=constexpr(False),
+    )
+
+
+def gradient_epilogue(into: GradientSink, sums: Tensor | None) -> GradientEpilogue:
+    target, x = rows(into.tensor, into.shape[1]), rows(into.x, into.shape[1])
+    if into.accumulate and into.tensor is not None and into.x is not None:
+        # The channels past the end get a gradient of zero, and so are written back as they were.
+        target, x = rows_in_reach(into.tensor), rows_in_reach(into.x)
+    return GradientEpilogue(
+        target,
+        x,
+        Aligned(into.shape[1]),
+        affine_relu(into.activation),
+        sums,
+        ACCUMULATE=constexpr(into.accumulate),
+        GRADIENT=constexpr(True),
+    )

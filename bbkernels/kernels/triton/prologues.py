@@ -6,23 +6,23 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def await_inputs(grid):
+def await_inputs(order):
     """Every kernel calls this before it touches memory."""
-    if grid.OVERLAP:
+    if order.OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def in_order(grid, index, count):
-    return tl.where(grid.backwards != 0, count - 1 - index, index)
+def in_order(order, index, count):
+    return tl.where(order.backwards != 0, count - 1 - index, index)
 
 
 @triton.jit
-def claim_tile(grid, channels, PIXELS: tl.constexpr, CHANNELS: tl.constexpr):
+def claim_tile(order, channels, PIXELS: tl.constexpr, CHANNELS: tl.constexpr):
     """This program's row of tiles, its pixels as a column, and its channels."""
-    await_inputs(grid)
-    program = in_order(grid, tl.program_id(0), tl.num_programs(0))
+    await_inputs(order)
+    program = in_order(order, tl.program_id(0), tl.num_programs(0))
     across = ((channels + CHANNELS - 1) // CHANNELS).to(tl.int32)
     tile = program // across
     pixel = tile * PIXELS + tl.arange(0, PIXELS)

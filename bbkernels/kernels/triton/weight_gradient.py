@@ -1,0 +1,139 @@
+"""A convolution's weight gradient.
+
+It reads one tensor in place and the other through the filter's taps. Program (i, j) owns a block of the weight
+gradient and every j-th tile of pixels, and writes one partial sum.
+"""
+
+import triton
+import triton.language as tl
+
+from .. import filters
+from ..builder import Builder
+from ..chip import Chip
+from ..operands import IDENTITY, packed_channels, pixels
+from ..problems import Spec, WeightGradientProblem, operand_type
+from ..sizes import ceil_div, power_of_two
+from .arguments import affine_relu, image_windows, rows, windows
+from .finish import add_up_later
+from .launch import launch_pass
+from .pack_image import packed_image
+from .prologues import (
+    await_inputs,
+    coefficient,
+    in_order,
+    load_rows,
+    load_window,
+    multiply,
+    normalize,
+    operand,
+    rectify,
+)
+from .tiles import FULL_PRECISION, Tiles, interpreter_tiles
+
+
+@triton.jit
+def load_columns(x, pixel, column, pixels, MATH: tl.constexpr):
+    """Part of the im2col matrix of `x`, whose columns run over taps and then channels."""
+    TAPS: tl.constexpr = x.TAP_ROWS * x.TAP_COLUMNS
+    if TAPS > 1:
+        tap = column // x.rows.channels
+        channel = column - tap * x.rows.channels
+        tile, _ = load_window(x, pixel, tap, channel, (pixel < pixels) & (tap < TAPS))
+    else:
+        tile = load_rows(x.rows, pixel, column, pixel < pixels)
+    return operand(tile, MATH)
+
+
+@triton.jit
+def store_partial(partials, block, channel, channels, column, columns):
+    at = (tl.program_id(1) * channels + channel) * columns + column
+    tl.store(partials + at, block, (channel < channels) & (column < columns))
+
+
+@triton.jit
+def weight_gradient(
+    order, x, before, shifted, partials, pixels,
+    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, DEPTH: tl.constexpr, MATH: tl.constexpr,
+):  # fmt: skip
+    """`before(x)` transposed, times the im2col matrix of `shifted`, in CHANNELS by DEPTH blocks."""
+    await_inputs(order)
+    columns = shifted.TAP_ROWS * shifted.TAP_COLUMNS * shifted.rows.channels
+    across = (columns + DEPTH - 1) // DEPTH
+    owned = tl.program_id(0) // across * CHANNELS + tl.arange(0, CHANNELS)
+    channel = owned[:, None]
+    column = (tl.program_id(0) % across * DEPTH + tl.arange(0, DEPTH))[None, :]
+    scale, shift = coefficient(before, 0, owned, 1), coefficient(before, 1, owned, 1)
+    total = tl.zeros((CHANNELS, DEPTH), tl.float32)
+    tiles = (pixels + PIXELS - 1) // PIXELS
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        pixel = in_order(order, tile, tiles) * PIXELS + tl.arange(0, PIXELS)
+        plain = load_rows(x, pixel[None, :], channel, pixel[None, :] < pixels)
+        plain = operand(rectify(normalize(plain, before, scale, shift), before), MATH)
+        total = multiply(plain, load_columns(shifted, pixel[:, None], column, pixels, MATH), total, MATH)
+    store_partial(partials, total, channel, x.channels, column, columns)
+
+
+#: Pixels, channels, depth, warps, stages and waves. The pixels are for 16 bits, and float32 gets half.
+TILES = [
+    Tiles(64, 128, 128, 4, 3, 2),
+    Tiles(64, 64, 256, 4, 3, 2),
+    Tiles(32, 64, 256, 4, 4, 2),
+    Tiles(64, 128, 256, 8, 3, 1),
+    Tiles(32, 64, 128, 4, 4, 4),
+    Tiles(64, 64, 64, 4, 4, 4),
+    Tiles(128, 64, 128, 4, 3, 2),
+]
+
+
+def configurations(problem: WeightGradientProblem[Spec], chip: Chip) -> list[Tiles]:
+    filter, gradient, itemsize = problem.filter, problem.gradient, operand_type(problem.math).itemsize
+    # The thin side is the one to shift: a packed image, and otherwise the gradient.
+    if filter.reads_image:
+        plain, shifted_itemsize = gradient, itemsize
+        columns = filter.size * (filter.size + 1) * packed_channels(filter.inputs)
+    else:
+        plain, shifted_itemsize = problem.x, gradient.dtype.itemsize
+        columns = filter.size**2 * filter.outputs
+    if chip.interpreted:
+        return [interpreter_tiles(gradient.pixels, plain.channels, columns)]
+    if problem.math in FULL_PRECISION:
+        shape = power_of_two(plain.channels, 64), power_of_two(columns, 64)
+        return [Tiles(count, *shape, 4, 2, waves=4) for count in ((16, 32) if problem.math == "fp32" else (32, 16))]
+
+    def fitted(tiles: Tiles) -> Tiles:
+        count = max(16, tiles.pixels * 2 // itemsize)
+        channels, depth = power_of_two(plain.channels, tiles.channels, least=64), power_of_two(columns, tiles.depth)
+        stage_bytes = count * (channels * plain.dtype.itemsize + depth * shifted_itemsize)
+        tiles = tiles._replace(pixels=count, channels=channels, depth=depth)
+        return tiles.within(chip, stage_bytes, fixed_bytes=count * (channels + depth) * itemsize)
+
+    by_rule = Tiles(64, 128, 256 if plain.channels <= 64 and itemsize == 2 else 128, warps=4, stages=3, waves=2)
+    return [fitted(tiles) for tiles in [by_rule, *TILES]]
+
+
+def record(builder: Builder, conv: WeightGradientProblem, tiles: Tiles) -> None:
+    filter, gradient = conv.filter, conv.gradient
+    if filter.reads_image:
+        shifted = image_windows(packed_image(builder, conv.x, conv.before, filter), filter, gradient.shape)
+        plain, before, layout = gradient, IDENTITY, filters.image_layout(conv.out)
+    else:
+        shifted = windows(gradient, filter.size)
+        plain, before, layout = conv.x, conv.before, filters.backward_layout(conv.out)
+    count, channels, size = pixels(gradient.shape), plain.shape[1], filters.size_of(layout)
+    across = ceil_div(channels, tiles.channels) * ceil_div(size // channels, tiles.depth)
+    splits = tiles.splits(count, across, builder.chip)
+    partials = builder.table(splits, size)
+    launch_pass(
+        builder,
+        weight_gradient,
+        (across, splits),
+        tiles,
+        x=rows(plain),
+        before=affine_relu(before),
+        shifted=shifted,
+        partials=partials,
+        pixels=count,
+        DEPTH=tiles.depth,
+        MATH=conv.math,
+    )
+    add_up_later(builder, partials, layout, conv.out)

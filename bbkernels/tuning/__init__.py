@@ -1,0 +1,1 @@
+"""Times the candidates on the user's GPU, inside the ops of the user's model."""
