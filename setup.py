@@ -14,8 +14,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.command.build_py import build_py
 
-SOURCES = sorted(str(path) for pattern in ("*.cpp", "*.cu") for path in Path("csrc").glob(pattern))
-HEADERS = sorted(str(path) for pattern in ("*.h", "*.cuh") for path in Path("csrc").glob(pattern))
+SOURCES = sorted(str(path) for pattern in ("*.cpp", "*.cu") for path in Path("csrc").rglob(pattern))
+HEADERS = sorted(str(path) for pattern in ("*.h", "*.cuh") for path in Path("csrc").rglob(pattern))
 FLAGS = Path("csrc/nvcc_flags.txt").read_text().strip()  # the simulator's build reads them too
 OLDEST_NVCC = (12, 5)  # for cudaGetDriverEntryPointByVersion
 
@@ -49,7 +49,7 @@ class BuildWithNvcc(build_ext):
         folder, target = Path(self.build_temp), Path(self.get_ext_fullpath(extension.name))
         folder.mkdir(parents=True, exist_ok=True)
         includes = f'-I"{pybind11.get_include()}" -I"{sysconfig.get_path("include")}"'
-        objects = [str(folder / f"{Path(source).name}.o") for source in extension.sources]
+        objects = [str(folder / f"{source}.o") for source in extension.sources]
         with (folder / "build.ninja").open("w") as file:
             writer = ninja.Writer(file)
             writer.variable("builddir", str(folder))

@@ -17,38 +17,41 @@ PROLOGUES, EPILOGUES = "bbkernels/kernels/triton/prologues.py", "bbkernels/kerne
 #: The file, its right and its wrong text, the tests to run, and what they must report.
 FAULTS = {
     "no wait for the previous launch": (
-        "csrc/bottleneck.cu", "  await_inputs();\n", "", "dense_convs", "griddepcontrol.wait",
+        "csrc/hopper/bottleneck.cu", "  griddep_wait_and_launch_dependents();\n", "", "dense_convs",
+        "griddepcontrol.wait",
     ),
     "a tile reused under its TMA store": (
-        "csrc/bottleneck.cu", "if (leads) await_store_reads();", "", "dense_convs", WRONG,
+        "csrc/hopper/bottleneck.cu", "if (is_leader) tma_store_wait_read();", "", "dense_convs", WRONG,
     ),
     "an exit under a TMA store": (
-        "csrc/bottleneck.cu", "if (leads) await_stores();", "", "dense_convs", "a block ends while",
+        "csrc/hopper/bottleneck.cu", "if (is_leader) tma_store_wait();", "", "dense_convs", "a block ends while",
     ),
     "a wrong count of bytes at a barrier": (
-        "csrc/bottleneck.cu", "2 * kTileBytes + 512", "2 * kTileBytes + 1024", "dense_convs", "deadlock",
+        "csrc/hopper/bottleneck.cu", "kStageAffine + kSlabAffineBytes", "kStageAffine + 1024",
+        "dense_convs", "deadlock",
     ),
     "too large a register budget": (
-        "csrc/dense_backward.cu", "take_registers<240>", "take_registers<248>", "dense_backward", "setmaxnreg.inc",
+        "csrc/hopper/dense_backward.cu", "setmaxnreg_inc<kConsumerRegisters>", "setmaxnreg_inc<248>",
+        "dense_backward", "setmaxnreg.inc",
     ),
     "a stage released under its wgmma": (
-        "csrc/dense_backward.cu", "await_products<0>();\n      gradients.release();",
-        "gradients.release();\n      await_products<0>();", "dense_backward", "under a wgmma",
+        "csrc/hopper/dense_backward.cu", "wgmma_wait_group<0>();\n      gradients.release();",
+        "gradients.release();\n      wgmma_wait_group<0>();", "dense_backward", "under a wgmma",
     ),
     "no barrier between rounds": (
-        "csrc/dense_layer.cu", "sync_threads(1, 32 * kWarps);  // the last", "// the last", "many_rounds", WRONG,
+        "csrc/hopper/dense_layer.cu", "sync_consumers();  // the previous", "// the previous", "many_rounds", WRONG,
     ),
     "no wait for the filters": (
-        "csrc/dense_layer.cu", "barrier_wait(loaded, 0);", "", "whole_dense_layer", WRONG,
+        "csrc/hopper/dense_layer.cu", "mbarrier_wait(filter_barrier, 0);", "", "whole_dense_layer", WRONG,
     ),
     "no wait for cp.async": (
-        "csrc/stem.cu", "await_copies(), publish_shared();", "publish_shared();", "test_stem", WRONG,
+        "csrc/hopper/stem.cu", "cp_async_wait_all();", "", "test_stem", WRONG,
     ),
     "too little shared memory": (
-        "csrc/stem.cu", "(2 * kMostRows + 5) * kLineBytes", "4 * kLineBytes", "test_stem", "shared access is out of",
+        "csrc/hopper/stem.cu", "kMaxLines * kLineBytes", "4 * kLineBytes", "test_stem", "shared access is out of",
     ),
     "a barrier's phase ignored": (
-        "csrc/halo_conv.cu", "n / L::kStages & 1", "0", "test_wide_conv", f"deadlock|{WRONG}",
+        "csrc/hopper/halo_conv.cu", "(n / L::kStages) & 1", "0", "test_wide_conv", f"deadlock|{WRONG}",
     ),
     "Triton: no wait for the previous launch": (
         PROLOGUES, "        gdc_wait()\n", "", "test_average", "griddepcontrol.wait",

@@ -8,7 +8,7 @@ namespace simulator {
 // What the simulator's cuTensorMapEncode* write into a CUtensorMap. Axis 0 is the innermost.
 struct TensorMap {
   u64 data;
-  u64 driver_flags;  // unused, but csrc/launch.cuh clears a bit here
+  u64 driver_flags;  // unused, but csrc/common/tensor_maps.h clears a bit here
   u64 strides[5];    // in bytes
   u32 sizes[5];
   u16 box[5];  // in im2col mode only two: channels and pixels
