@@ -164,6 +164,16 @@ def primitives(results: Results) -> str:
     return with_provenance(table(["primitive", "ms", "floor", "share of the roofline"], lines), section.values())
 
 
+def tuning(results: Results) -> str:
+    section = results.sections["tuning"]
+    lines = []
+    for case, rows in section.items():
+        row = rows["bbkernels"]
+        times = [f"{row[name]:.3g}" if row[name] else "" for name in ("eager_ms", "before_ms", "milliseconds")]
+        lines.append([case, *times, f"{row['tuned']} of {row['tuned'] + row['left']}"])
+    return with_provenance(table(["case", "eager, ms", "before", "after", "classes tuned"], lines), section.values())
+
+
 def first_call(results: Results) -> str:
     section = results.sections["first call"]
     lines = [
