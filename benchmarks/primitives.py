@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from bbkernels.kernels.backend import Backend, Precision
-from bbkernels.kernels.operands import IDENTITY, Activation, Correction, Filter, GradientSink, Pool, Sink
+from bbkernels.kernels.operands import IDENTITY, Activation, ConvBackward, Correction, Filter, GradientSink, Pool, Sink
 from bbkernels.kernels.primitives import Primitives
 from bbkernels.kernels.runtime.gpu import chip_of, default_device
 from bbkernels.kernels.runtime.recording import Layout
@@ -57,9 +57,8 @@ def conv_backward(
     k: Primitives, gradient: Tensor, x: Tensor, before: Tensor, weight: Tensor, *so_far: Tensor
 ) -> list[Tensor]:
     out, weight_gradient = so_far[0] if so_far else k.image(x.shape), k.image(weight.shape, torch.float32)
-    k.conv_backward(
-        gradient, Filter(weight), GradientSink(x.shape, out, x, norm(before), bool(so_far), True), weight_gradient
-    )
+    into = GradientSink(x.shape, out, x, norm(before), accumulate=bool(so_far), sums=True)
+    k.conv_backward(ConvBackward(gradient, Filter(weight), into, weight_gradient))
     return [out, weight_gradient]
 
 

@@ -12,6 +12,7 @@ from bbkernels.kernels.choice import Chooser
 from bbkernels.kernels.operands import (
     IDENTITY,
     Activation,
+    ConvBackward,
     Correction,
     Filter,
     GradientSink,
@@ -178,7 +179,7 @@ def check_conv_backward(subject, shape, outputs, size, mode, margin=8, stride=1,
         weight_gradient = None if "frozen" in mode else k.allocate(weight.shape, weight.stride(), k.exact)
         filter = Filter(weight, None, stride)
         correction = Correction(y, terms, 7) if "corrected" in mode else None
-        sums = k.conv_backward(gradient, filter, into, weight_gradient, correction)
+        sums = k.conv_backward(ConvBackward(gradient, filter, into, weight_gradient, correction))
         return {"input": out, "weight": weight_gradient} | ({} if sums is None else finished(k, sums, table))
 
     images = (

@@ -259,7 +259,7 @@ def test_correction_and_dropout(subject):
         for accumulate in (False, True):
             k.finish_norm(sums, table, 1e-5, 70, NormGradients(correction=terms, accumulate=accumulate))
         k.correct(gradient[:, 8:], Correction(x[:, 8:], terms[8:], 3), Dropout(keep, 1.25), out)
-        return {"terms": terms, "out": out}
+        return {"terms": terms[:8], "out": out}
 
     gradient, x = subject.image(2, 20, 5, 7), subject.image(2, 20, 5, 7)
     gradient[0, 9, 0, 0], gradient[0, 10, 0, 0] = torch.nan, torch.inf

@@ -12,8 +12,9 @@ from .filters import FilterLayout
 from .jobs import Jobs
 from .operands import Activation, Filter, GradientSink, Partials, Sink
 from .primitives import Allocator
-from .problems import MATH, AverageProblem, Problem, WeightSums, describe
+from .problems import AverageProblem, WeightSums
 from .runtime.recording import Launch, Layout, Recording
+from .specs import MATH, Problem, describe
 
 if TYPE_CHECKING:
     from .choice import Chooser
@@ -32,8 +33,8 @@ class Builder(Allocator):
         #: Weights to pack before anything else runs, by the math that they are rounded for.
         self.packing: dict[str, Jobs] = defaultdict(Jobs)
         #: Partial weight gradients that wait to share a launch with a norm's sums.
-        self.weight_sums: WeightSums | None = None
-        self._copies: dict[tuple[int, FilterLayout, str], Tensor] = {}  # by weight, layout and math
+        self.weight_sums: list[WeightSums] = []
+        self._copies: dict[tuple[Any, ...], Tensor] = {}  # by weight, layout and math
         self._problems: list[Problem] = []  # being served, the innermost last
 
     def serve(self, operands: Problem) -> Any:
@@ -51,6 +52,10 @@ class Builder(Allocator):
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self.recording.allocate(Layout(tuple(shape), tuple(strides), dtype))
+
+    def is_whole(self, tensor: Tensor) -> bool:
+        """Whether it is all of its buffer, as the result of a PyTorch call must be."""
+        return Layout.of(tensor) == self.recording.buffers[self.recording.number(tensor)]
 
     def partials(self, out: Sink, rows: int) -> Partials | None:
         """Room for the statistics of `rows` sets of pixels, if they are wanted."""
@@ -76,17 +81,28 @@ class Builder(Allocator):
         """A convolution that wants the weight in this layout then reads the copy, so it is packed only once."""
         layout, math = filters.forward_layout(weight), MATH[self.dtype]
         self.packing[math].add(weight=weight, out=out, **layout._asdict())
-        self._copies[id(weight), layout, math] = out
+        self._copies[self.recording.refer((weight,)), layout, math] = out
 
     def packed(self, weight: Tensor, layout: FilterLayout, math: str) -> Tensor:
         """One of the recording's inputs, in `layout` and rounded for `math`."""
         if weight.dtype == self.dtype and math != "tf32" and filters.is_packed(layout):
             return weight
-        if (copy := self._copies.get((id(weight), layout, math))) is not None:
-            return copy
-        out = self.table(filters.size_of(layout), dtype=self.dtype)
-        self.packing[math].add(weight=weight, out=out, **layout._asdict())
-        return out
+        key = self.recording.refer((weight,)), layout, math
+        if key not in self._copies:
+            self._copies[key] = self.table(filters.size_of(layout), dtype=self.dtype)
+            self.packing[math].add(weight=weight, out=self._copies[key], **layout._asdict())
+        return self._copies[key]
+
+    def weight_partials(
+        self, out: Tensor | None, layout_of: Callable[[Tensor], FilterLayout], rows: int
+    ) -> Tensor | None:
+        """Room for `rows` partial gradients of a packed filter, if `out` wants their sum. `finish` adds them up."""
+        if out is None:
+            return None
+        layout = layout_of(out)
+        partials = self.table(rows, filters.size_of(layout))
+        self.weight_sums.append(WeightSums(partials, layout, out))
+        return partials
 
     def bias(self, filter: Filter) -> Tensor | None:
         """In the type of the products."""

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from . import composite, cudnn
+from . import composite, cudnn, schedule_options
 from .builder import Builder
 from .chip import Chip
 from .hopper import bottleneck, dense_backward, dense_layer, halo_conv, stem
@@ -15,14 +15,18 @@ from .problems import (
     CorrectProblem,
     FinishProblem,
     FoldBatchProblem,
+    GroupingProblem,
+    GroupProblem,
+    ImageWeightGradientProblem,
     InputGradientProblem,
     MaxPoolProblem,
     PackImageProblem,
-    Problem,
     StackProblem,
+    StageProblem,
     UnpoolProblem,
     WeightGradientProblem,
 )
+from .specs import Problem
 from .triton import (
     average,
     conv,
@@ -30,6 +34,8 @@ from .triton import (
     correct,
     finish,
     fold_batch,
+    group_backward,
+    image_weight_gradient,
     max_pool,
     pack_image,
     strided_gradient,
@@ -80,10 +86,18 @@ IMPLEMENTATIONS: dict[type, list[Implementation]] = {
     ],
     ConvBackwardProblem: [
         Implementation("hopper_dense_backward", dense_backward.configurations, dense_backward.record),
+        Implementation("group_backward", group_backward.single_configurations, group_backward.record_single),
         Implementation("conv_backward", conv_backward.configurations, conv_backward.record),
-        Implementation("correct_first", composite.if_corrected, composite.correct_first),
         Implementation("one_gradient_at_a_time", composite.unless_corrected, composite.one_gradient_at_a_time),
+        Implementation("correct_first", composite.if_corrected, composite.correct_first),
         Implementation("cudnn", cudnn.backward_configurations, cudnn.record_backward, only_if_tuned),
+    ],
+    GroupProblem: [
+        Implementation("group_backward", group_backward.configurations, group_backward.record),
+        Implementation("one_conv_at_a_time", composite.always, composite.one_conv_at_a_time),
+    ],
+    ImageWeightGradientProblem: [
+        Implementation("image_weight_gradient", image_weight_gradient.configurations, image_weight_gradient.record),
     ],
     WeightGradientProblem: [
         Implementation("cudnn", cudnn.configurations, cudnn.record_weight_gradient, cudnn.is_wide),
@@ -104,7 +118,12 @@ IMPLEMENTATIONS: dict[type, list[Implementation]] = {
     CorrectProblem: [Implementation("correct", correct.configurations, correct.record)],
     PackImageProblem: [Implementation("pack_image", pack_image.configurations, pack_image.record)],
     FoldBatchProblem: [Implementation("fold_batch", fold_batch.configurations, fold_batch.record)],
-    FinishProblem: [Implementation("finish", finish.configurations, finish.record)],
+    FinishProblem: [
+        Implementation("finish", finish.configurations, finish.record),
+        Implementation("finish_then_correct", composite.if_correcting, composite.finish_then_correct),
+    ],
+    GroupingProblem: [Implementation("grouping", schedule_options.groupings, schedule_options.record_grouping)],
+    StageProblem: [Implementation("chunk", schedule_options.chunks, schedule_options.record_chunk)],
 }
 
 

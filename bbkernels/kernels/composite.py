@@ -5,7 +5,8 @@ from typing import Any
 
 from .builder import Builder
 from .chip import Chip
-from .problems import ConvBackwardProblem, CorrectProblem, Problem, Spec, StackProblem
+from .problems import ConvBackwardProblem, CorrectProblem, FinishProblem, GroupProblem, StackProblem
+from .specs import Problem, Spec
 
 #: The configurations of an implementation that takes a problem, and has nothing to choose.
 NO_OPTIONS = [None]
@@ -25,12 +26,29 @@ def if_corrected(problem: ConvBackwardProblem[Spec], chip: Chip) -> list[None]:
 
 
 def correct_first(builder: Builder, conv: ConvBackwardProblem, _: None) -> Any:
-    builder.serve(CorrectProblem(conv.gradient, conv.correction, None, conv.gradient))
-    return builder.serve(replace(conv, correction=None))
+    corrected = builder.image(conv.gradient.shape, conv.gradient.dtype)
+    builder.serve(CorrectProblem(conv.gradient, conv.correction, None, corrected))
+    return builder.serve(replace(conv, gradient=corrected, correction=None))
+
+
+def one_conv_at_a_time(builder: Builder, group: GroupProblem, _: None) -> list[Any]:
+    return [builder.serve(conv) for conv in group.convs]
+
+
+def if_correcting(problem: FinishProblem[Spec], chip: Chip) -> list[None]:
+    return NO_OPTIONS if problem.then else []
+
+
+def finish_then_correct(builder: Builder, finish: FinishProblem, _: None) -> None:
+    assert finish.then is not None
+    builder.serve(replace(finish, then=None))
+    builder.serve(finish.then)
 
 
 def unless_corrected(problem: ConvBackwardProblem[Spec], chip: Chip) -> list[None]:
-    return [] if problem.correction else NO_OPTIONS
+    """An image's weight gradient can be corrected on the way in."""
+    image_weight_only = problem.filter.reads_image and not problem.wants_input
+    return NO_OPTIONS if image_weight_only or not problem.correction else []
 
 
 def one_gradient_at_a_time(builder: Builder, conv: ConvBackwardProblem, _: None) -> Any:

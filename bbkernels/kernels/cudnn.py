@@ -14,16 +14,14 @@ from .chip import Chip
 from .composite import NO_OPTIONS
 from .operands import IDENTITY, Activation, Sink, channels_last_strides
 from .problems import (
-    MATH,
     AverageProblem,
     ConvBackwardProblem,
     ConvProblem,
     InputGradientProblem,
-    Spec,
     UnpoolProblem,
     WeightGradientProblem,
-    operand_type,
 )
+from .specs import MATH, Spec, operand_type
 
 AnyConv = ConvProblem[Spec] | WeightGradientProblem[Spec] | InputGradientProblem[Spec]
 
@@ -44,11 +42,12 @@ def cudnn_weight_gradient(x: Tensor, gradient: Tensor, weight: Tensor) -> Tensor
 
 
 def configurations(problem: AnyConv, chip: Chip) -> list[None]:
-    """cuDNN takes no packed image, and no operand of another type than its products'."""
+    """cuDNN takes no packed image, no operand of another type than its products', and no part of a weight."""
     images = [] if isinstance(problem, InputGradientProblem) else [problem.x]
     images += [] if isinstance(problem, ConvProblem) else [problem.gradient]
     same_type = all(image.dtype == operand_type(problem.math) for image in images)
-    return NO_OPTIONS if same_type and not problem.filter.reads_image else []
+    whole_weight = not isinstance(problem, WeightGradientProblem) or problem.out.is_dense
+    return NO_OPTIONS if same_type and whole_weight and not problem.filter.reads_image else []
 
 
 def is_wide(problem: AnyConv, chip: Chip) -> bool:
@@ -58,8 +57,10 @@ def is_wide(problem: AnyConv, chip: Chip) -> bool:
 
 
 def backward_configurations(problem: ConvBackwardProblem[Spec], chip: Chip) -> list[None]:
-    parts = [part for part in (problem.of_weight(), problem.of_input()) if part]
-    return NO_OPTIONS if not problem.correction and all(configurations(part, chip) for part in parts) else []
+    if problem.correction or problem.filter.reads_image:
+        return []
+    parts: list[Any] = [problem.of_weight(), problem.of_input()]
+    return NO_OPTIONS if all(configurations(part, chip) for part in parts if part) else []
 
 
 def is_dense(x: Tensor) -> bool:
@@ -81,7 +82,8 @@ def record(builder: Builder, conv: ConvProblem, _: None) -> Any:
     x = dense(builder, conv.x, conv.before)
     # cuDNN rounds to TF32 by itself, so a weight that lies right needs no copy.
     weight = channels_last_weight(builder, filter.weight, False, MATH[builder.dtype])
-    direct = is_dense(out.tensor) and out.tensor.dtype == builder.dtype and out.after.affine is None and not out.dropout
+    is_result = builder.is_whole(out.tensor) and out.tensor.dtype == builder.dtype
+    direct = is_result and out.after.affine is None and not out.dropout
     if direct and out.after.relu:
         builder.call(cudnn_conv_relu, out.tensor, x, weight, builder.bias(filter))
     elif direct and filter.bias is None:
@@ -104,8 +106,8 @@ def record_input_gradient(builder: Builder, conv: InputGradientProblem, _: None)
     gradient = dense(builder, conv.gradient, IDENTITY)
     weight = channels_last_weight(builder, conv.filter.weight, True, conv.math)
     into, target = conv.into, conv.into.tensor
-    no_epilogue = into.activation.identity and not into.accumulate and not into.sums
-    if no_epilogue and target is not None and is_dense(target) and target.dtype == builder.dtype:
+    no_epilogue = into.activation.identity and not into.accumulate and not into.sums and into.addend is None
+    if no_epilogue and target is not None and builder.is_whole(target) and target.dtype == builder.dtype:
         builder.call(cudnn_conv, target, gradient, weight)
         return None
     bare = builder.call(cudnn_conv, builder.image(into.shape), gradient, weight)
@@ -113,7 +115,7 @@ def record_input_gradient(builder: Builder, conv: InputGradientProblem, _: None)
 
 
 def record_backward(builder: Builder, conv: ConvBackwardProblem, _: None) -> Any:
-    if of_weight := conv.of_weight():
+    if isinstance(of_weight := conv.of_weight(), WeightGradientProblem):
         record_weight_gradient(builder, of_weight, None)
     of_input = conv.of_input()
     return record_input_gradient(builder, of_input, None) if of_input else None

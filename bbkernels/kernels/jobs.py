@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-JOBS_PER_LAUNCH = 32
+JOBS_PER_LAUNCH = 64  # with 60 bytes for each, within the 4 KB that a kernel's arguments may have
 
 
 class Jobs:

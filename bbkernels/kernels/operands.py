@@ -7,7 +7,7 @@ The records hold tensors. In a problem (problems.py) the same records hold the t
 """
 
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol
+from typing import Any, Generic, NamedTuple, Protocol
 
 from torch import Tensor
 from typing_extensions import TypeVar
@@ -29,7 +29,10 @@ PACKED_PIXEL = 4  # the fewest channels of a packed image
 
 @dataclass(frozen=True)
 class Activation(Generic[T]):
-    """An optional norm, as a [4, channels] table of scale, shift, mean and variance; then ReLU."""
+    """An optional norm, as a [4, channels] table of scale, shift, mean and variance; then ReLU.
+
+    The table may be a range of the columns of a wider one.
+    """
 
     affine: T | None = None
     relu: bool = False
@@ -53,7 +56,7 @@ class Filter(Generic[T]):
     weight: T
     bias: T | None = None
     stride: int = 1
-    packed: T | None = None  # where to leave the packed image, if the caller wants to keep it
+    packed: T | None = None  # where the forward pass leaves the packed image, and the backward pass finds it
 
     @property
     def outputs(self) -> int:
@@ -131,7 +134,7 @@ class Sink(Generic[T]):
 class GradientSink(Generic[T]):
     """Where the gradient g of `activation(x)` goes.
 
-    g is masked by the ReLU. `tensor`, if there is one, receives `scale * g`. With `sums` the writer
+    g, with any `addend`, is masked by the ReLU. `tensor`, if there is one, receives `scale * g`. With `sums` the writer
     returns [rows, channels, 2] partial sums of g and g * (x - mean).
     """
 
@@ -142,11 +145,40 @@ class GradientSink(Generic[T]):
     accumulate: bool = False
     sums: bool = False
     rectified: bool = False  # the activation is a ReLU that `x` has already been through
+    addend: T | None = None  # the gradient that another reader of `activation(x)` has sent back
 
     @property
     def before(self) -> Activation[T]:
         """What turns `x` into the input of the layer that reads it."""
         return IDENTITY if self.rectified else self.activation
+
+
+@dataclass(frozen=True)
+class ConvBackward(Generic[T]):
+    """The operands of one `conv_backward`."""
+
+    gradient: T
+    filter: Filter[T]
+    into: GradientSink[T]
+    weight_gradient: T | None
+    correction: Correction[T] | None = None
+
+
+@dataclass(frozen=True)
+class Unpooled(Generic[T]):
+    """A gradient that is never written: `max_pool_backward` of a pooled one, times the scale of `affine`."""
+
+    gradient: T
+    winners: T
+    size: int
+    affine: T | None
+
+
+class Grouping(NamedTuple):
+    """How the backward pass takes the 1x1 convolutions of a block's next layers."""
+
+    layers: int  # so many share one pass over the channels that they all read
+    correct_early: bool  # each bottleneck's gradient is corrected in place, rather than by each kernel that loads it
 
 
 @dataclass(frozen=True)

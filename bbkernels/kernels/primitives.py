@@ -10,16 +10,19 @@ from torch import Tensor
 from .operands import (
     IDENTITY,
     Activation,
+    ConvBackward,
     Correction,
     Dropout,
     Filter,
     GradientSink,
+    Grouping,
     NormGradients,
     NormParameters,
     Partials,
     Pool,
     RunningStatistics,
     Sink,
+    Unpooled,
     channels_last_strides,
 )
 from .runtime.recording import contiguous_strides
@@ -59,18 +62,21 @@ class Primitives(Allocator):
         """Convolve `before(x)`, which is padded with zeros after the activation."""
 
     @abstractmethod
-    def conv_backward(
-        self,
-        gradient: Tensor,
-        filter: Filter,
-        into: GradientSink,
-        weight_gradient: Tensor | None,
-        correction: Correction | None = None,
-    ) -> Tensor | None:
+    def conv_backward(self, conv: ConvBackward) -> Tensor | None:
         """Both gradients of `conv`. `into.x` is its input wherever a mask or the weight needs it.
 
-        With a `correction` it takes `gradient` as `correct` would leave it, and may overwrite it.
+        With a `correction` it takes the gradient as `correct` would give it.
         """
+
+    @abstractmethod
+    def group_backward(self, convs: Sequence[ConvBackward]) -> list[Tensor | None]:
+        """`conv_backward` of several 1x1 convolutions that read one `x`, and add into one gradient of it."""
+
+    @abstractmethod
+    def pooled_weight_gradient(
+        self, gradient: Unpooled, correction: Correction | None, filter: Filter, image: Tensor, out: Tensor
+    ) -> None:
+        """The weight gradient of a convolution of an image, whose result went through a norm and a max pool."""
 
     @abstractmethod
     def max_pool(self, x: Tensor, before: Activation, size: int, out: Sink, winners: Tensor | None) -> Partials | None:
@@ -118,7 +124,19 @@ class Primitives(Allocator):
 
     @abstractmethod
     def correct(self, gradient: Tensor, correction: Correction | None, dropout: Dropout | None, out: Tensor) -> None:
-        """out = dropout(gradient + slope * x + offset), a corrected value rounded stochastically."""
+        """out = dropout(gradient + slope * x + offset), a corrected value rounded stochastically.
+
+        Nothing else may read those terms afterwards, since the `finish_norm` just before may have left them unwritten.
+        """
+
+    def grouping(self, x: Tensor, weights: Sequence[Tensor], corrected: bool, recomputed: bool) -> Grouping:
+        """A schedule's option. `weights` are those of the 1x1 convolutions that could form a group, the last layer's
+        first, and `x` is that layer's input."""
+        return Grouping(layers=1, correct_early=True)
+
+    def images_at_a_time(self, x: Tensor, bytes_per_image: int) -> int:
+        """A schedule's option: how much of the batch `x` goes through a stage together, in inference."""
+        return x.shape[0]
 
     @abstractmethod
     def fused_stack(self, x: Tensor, before: Activation, convs: Convs, pool: Pool | None, out: Sink) -> bool:

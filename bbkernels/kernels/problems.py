@@ -1,22 +1,13 @@
-"""The problems that kernels solve.
+"""The problems that kernels solve. Each holds a primitive's operands, as tensors or as their specs (specs.py)."""
 
-Each record holds a primitive's operands. With tensors in it, it is what an implementation launches on. `describe`
-puts a `Spec` in each tensor's place, which makes it a complete and hashable description, all that a choice may depend
-on. A problem's `summary` leaves out what little matters to speed, and so names the class that shares a tuned choice.
-"""
-
-import dataclasses
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
-
-import torch
-from torch import Tensor
+from typing import Generic
 
 from . import filters
 from .operands import (
     Activation,
+    ConvBackward,
     Correction,
     Dropout,
     Filter,
@@ -27,102 +18,21 @@ from .operands import (
     Pool,
     Sink,
     T,
+    Unpooled,
     pixels,
 )
-from .sizes import next_power_of_two
-
-#: How products are computed is one of these names, or in float32 "tf32", or "tf32x3" for three such products.
-MATH = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
-
-
-def operand_type(math: str) -> torch.dtype:
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(math, torch.float32)
-
-
-class Spec(NamedTuple):
-    """A tensor without its values or its address."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    aligned: bool  # of an image: each pixel starts on a multiple of 8 elements
-
-    @staticmethod
-    def of(tensor: Tensor) -> "Spec":
-        strides = tensor.stride()
-        aligned = int(tensor.storage_offset()) % 8 == 0 and strides[-1] % 8 == 0
-        return Spec(tuple(tensor.shape), strides, tensor.dtype, aligned)
-
-    @property
-    def channels(self) -> int:
-        return self.shape[1]
-
-    @property
-    def pixels(self) -> int:
-        return pixels(self.shape)
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
-def describe(operand: Any) -> Any:
-    if operand is None or isinstance(operand, int | float | str):
-        return operand
-    if isinstance(operand, Tensor):
-        return Spec.of(operand)
-    if isinstance(operand, tuple):
-        return tuple(map(describe, operand))
-    return type(operand)(*map(describe, vars(operand).values()))
-
-
-def specs_in(problem: Any) -> Iterator[Spec]:
-    if isinstance(problem, Spec):
-        yield problem
-    elif isinstance(problem, tuple) or dataclasses.is_dataclass(problem):
-        for part in problem if isinstance(problem, tuple) else vars(problem).values():
-            yield from specs_in(part)
-
-
-def phrase(*parts: Any) -> str:
-    """The parts that are present."""
-    return ", ".join(part for part in parts if part)
-
-
-def size_class(size: int, unit: str) -> str:
-    return f"{next_power_of_two(size)} {unit}"
-
-
-def image_class(image: Spec) -> str:
-    pixel_count = f"2^{(image.pixels - 1).bit_length()} pixels"
-    unaligned = not image.aligned or image.channels % 8
-    return phrase(pixel_count, MATH[image.dtype], size_class(image.channels, "channels"), unaligned and "unaligned")
-
-
-def filter_class(filter: Filter[Spec], math: str) -> str:
-    return f"{filter.size}x{filter.size} in {math} from {next_power_of_two(filter.inputs)}"
-
-
-def prologue_class(before: Activation[Spec]) -> str:
-    return "norm first" if before.affine else "ReLU first" if before.relu else ""
-
-
-def gradient_class(into: GradientSink[Spec]) -> str:
-    return phrase(not into.activation.identity and "activated", into.accumulate and "accumulating")
-
-
-def flops_of(filter: Filter[Spec], out: Spec) -> int:
-    return 2 * out.pixels * math.prod(filter.weight.shape)
-
-
-class Problem:
-    """Its methods are for the described form."""
-
-    def summary(self) -> str:
-        raise NotImplementedError
-
-    def flops(self) -> int:
-        return 0
+from .specs import (
+    MATH,
+    Problem,
+    Spec,
+    filter_class,
+    flops_of,
+    gradient_class,
+    image_class,
+    phrase,
+    prologue_class,
+    size_class,
+)
 
 
 @dataclass(frozen=True)
@@ -183,15 +93,22 @@ class ConvBackwardProblem(Problem, Generic[T]):
     def wants_input(self) -> bool:
         return self.into.tensor is not None or self.into.sums
 
-    def of_weight(self) -> "WeightGradientProblem[T] | None":
+    def of_weight(self) -> "WeightGradientProblem[T] | ImageWeightGradientProblem[T] | None":
         if self.weight_gradient is None:
             return None
         into = self.into
         assert into.x is not None
-        return WeightGradientProblem(self.gradient, self.filter, into.x, into.before, self.weight_gradient, self.math)
+        operands = self.filter, into.x, into.before, self.weight_gradient, self.math
+        if self.filter.reads_image:
+            return ImageWeightGradientProblem(self.gradient, self.correction, *operands)
+        return WeightGradientProblem(self.gradient, *operands)
 
     def of_input(self) -> "InputGradientProblem[T] | None":
         return InputGradientProblem(self.gradient, self.filter, self.into, self.math) if self.wants_input else None
+
+    @staticmethod
+    def of(conv: ConvBackward, math: str) -> "ConvBackwardProblem":
+        return ConvBackwardProblem(conv.gradient, conv.correction, conv.filter, conv.into, conv.weight_gradient, math)
 
     def summary(self: "ConvBackwardProblem[Spec]") -> str:
         return phrase(
@@ -205,6 +122,49 @@ class ConvBackwardProblem(Problem, Generic[T]):
 
     def flops(self: "ConvBackwardProblem[Spec]") -> int:
         return sum(part.flops() for part in (self.of_weight(), self.of_input()) if part)
+
+
+@dataclass(frozen=True)
+class GroupProblem(Problem, Generic[T]):
+    """The backward passes of 1x1 convolutions whose sinks differ only in their activations."""
+
+    convs: tuple[ConvBackwardProblem[T], ...]
+
+    def summary(self: "GroupProblem[Spec]") -> str:
+        return f"group of {len(self.convs)}, {self.convs[0].summary()}"
+
+    def flops(self: "GroupProblem[Spec]") -> int:
+        return sum(conv.flops() for conv in self.convs)
+
+
+@dataclass(frozen=True)
+class ImageWeightGradientProblem(Problem, Generic[T]):
+    """Of a convolution of an image. The gradient of its result may have yet to be unpooled and corrected."""
+
+    gradient: T | Unpooled[T]
+    correction: Correction[T] | None
+    filter: Filter[T]
+    x: T
+    before: Activation[T]
+    out: T
+    math: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the convolution's result."""
+        return self.filter.output_shape(self.x.shape)
+
+    def summary(self: "ImageWeightGradientProblem[Spec]") -> str:
+        pooled = isinstance(self.gradient, Unpooled)
+        return phrase(
+            f"weight gradient {filter_class(self.filter, self.math)}",
+            image_class(self.gradient.gradient if isinstance(self.gradient, Unpooled) else self.gradient),
+            pooled and "pooled",
+            self.correction and "corrected",
+        )
+
+    def flops(self: "ImageWeightGradientProblem[Spec]") -> int:
+        return 2 * pixels(self.shape) * math.prod(self.filter.weight.shape)
 
 
 @dataclass(frozen=True)
@@ -342,13 +302,56 @@ class WeightSums(Generic[T]):
 
 @dataclass(frozen=True)
 class FinishProblem(Problem, Generic[T]):
-    norm: NormSums[T] | None
-    weight: WeightSums[T] | None
+    """Norms of the same channels, which add into one correction; any weights; and then perhaps `correct` on the last
+    of those channels."""
+
+    norms: tuple[NormSums[T], ...]
+    weights: tuple[WeightSums[T], ...]
+    then: CorrectProblem[T] | None = None
+
+    @property
+    def norm_rows(self) -> int:
+        return max((norm.sums.shape[0] for norm in self.norms), default=0)
+
+    @property
+    def weight_rows(self) -> int:
+        return max((weight.partials.shape[0] for weight in self.weights), default=0)
 
     def summary(self: "FinishProblem[Spec]") -> str:
-        norm, weight = self.norm, self.weight
         return phrase(
             "finish",
-            norm and size_class(norm.sums.shape[0], "rows of a norm's sums"),
-            weight and size_class(weight.partials.shape[0], "rows of a weight's"),
+            self.norms and size_class(self.norm_rows, "rows of a norm's sums"),
+            self.weights and size_class(self.weight_rows, "rows of a weight's"),
+            self.then and self.then.summary(),
         )
+
+
+@dataclass(frozen=True)
+class GroupingProblem(Problem, Generic[T]):
+    """The operands of `Primitives.grouping`."""
+
+    x: T
+    weights: tuple[T, ...]
+    corrected: bool
+    recomputed: bool
+    math: str
+
+    def summary(self: "GroupingProblem[Spec]") -> str:
+        name = f"grouping of up to {len(self.weights)} layers to {self.weights[0].shape[0]} in {self.math}"
+        return phrase(name, image_class(self.x), self.corrected and "corrected", self.recomputed and "recomputed")
+
+    def flops(self: "GroupingProblem[Spec]") -> int:
+        """More than any one of its layers, so that it is tuned before them."""
+        return 16 * self.x.pixels * math.prod(self.weights[0].shape)
+
+
+@dataclass(frozen=True)
+class StageProblem(Problem, Generic[T]):
+    """The operands of `Primitives.images_at_a_time`."""
+
+    x: T
+    bytes_per_image: int
+
+    def summary(self: "StageProblem[Spec]") -> str:
+        batch = size_class(self.x.shape[0], "images")
+        return phrase("stage", batch, f"2^{(self.bytes_per_image - 1).bit_length()} bytes each", image_class(self.x))

@@ -1,5 +1,6 @@
 """The primitives on kernels: each call becomes a problem, for which an implementation is chosen and recorded."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from .jobs import Jobs
 from .operands import (
     IDENTITY,
     Activation,
+    ConvBackward,
     Correction,
     Dropout,
     Filter,
@@ -20,23 +22,28 @@ from .operands import (
     Pool,
     RunningStatistics,
     Sink,
+    Unpooled,
     pixels,
 )
 from .primitives import Convs, Primitives
 from .problems import (
-    MATH,
     AverageProblem,
     ConvBackwardProblem,
     ConvProblem,
     CorrectProblem,
+    FinishProblem,
     FoldBatchProblem,
+    GroupingProblem,
+    GroupProblem,
+    ImageWeightGradientProblem,
     MaxPoolProblem,
     NormSums,
-    Problem,
     StackProblem,
+    StageProblem,
     UnpoolProblem,
 )
-from .triton import finish, pack_filters, running
+from .specs import MATH, Problem
+from .triton import pack_filters, running
 
 
 def tf32_math(filter: Filter, count: int) -> str:
@@ -56,11 +63,13 @@ class Recorder(Primitives):
         self._tf32 = tf32 and not builder.chip.interpreted
         self._folds = Jobs()
         self._updates = Jobs()
+        #: They wait for one another, and for a `correct` that could share their launch.
+        self._norms: list[NormSums] = []
 
     def finish(self) -> None:
         """Launch what has been put off. The gathered jobs read only the recording's inputs, so they go first."""
         builder, recording = self._builder, self._builder.recording
-        finish.add_up_sums(builder, None)
+        self._add_up_sums()
         later, recording.work = recording.work, []
         builder.label = -1
         for math, jobs in builder.packing.items():
@@ -70,11 +79,14 @@ class Recorder(Primitives):
         recording.work += later
 
     def _serve(self, problem: Problem) -> Any:
+        # Partial weight gradients wait for a norm's sums, but no longer than until the next convolution.
+        if self._norms or isinstance(problem, ConvBackwardProblem | GroupProblem | ImageWeightGradientProblem):
+            self._add_up_sums()
         self._builder.label = self.label
         return self._builder.serve(problem)
 
-    def _math(self, filter: Filter, out: Tensor) -> str:
-        return tf32_math(filter, pixels(out.shape)) if self._tf32 else MATH[self.dtype]
+    def _math(self, filter: Filter, shape: tuple[int, ...]) -> str:
+        return tf32_math(filter, pixels(shape)) if self._tf32 else MATH[self.dtype]
 
     def allocate(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return self._builder.allocate(shape, strides, dtype)
@@ -83,21 +95,23 @@ class Recorder(Primitives):
         self._builder.cast_filter(weight, out)
 
     def conv(self, x: Tensor, before: Activation, filter: Filter, out: Sink) -> Any:
-        return self._serve(ConvProblem(x, before, filter, out, self._math(filter, out.tensor)))
+        return self._serve(ConvProblem(x, before, filter, out, self._math(filter, out.tensor.shape)))
 
     def fused_stack(self, x: Tensor, before: Activation, convs: Convs, pool: Pool | None, out: Sink) -> Any:
         return self._serve(StackProblem(x, before, tuple(convs), pool, out, MATH[self.dtype]))
 
-    def conv_backward(
-        self,
-        gradient: Tensor,
-        filter: Filter,
-        into: GradientSink,
-        weight_gradient: Tensor | None,
-        correction: Correction | None = None,
-    ) -> Any:
-        math = self._math(filter, gradient)
-        return self._serve(ConvBackwardProblem(gradient, correction, filter, into, weight_gradient, math))
+    def conv_backward(self, conv: ConvBackward) -> Any:
+        return self._serve(ConvBackwardProblem.of(conv, self._math(conv.filter, conv.gradient.shape)))
+
+    def group_backward(self, convs: Sequence[ConvBackward]) -> Any:
+        math = self._math(convs[0].filter, convs[0].gradient.shape)
+        return self._serve(GroupProblem(tuple(ConvBackwardProblem.of(conv, math) for conv in convs)))
+
+    def pooled_weight_gradient(
+        self, gradient: Unpooled, correction: Correction | None, filter: Filter, image: Tensor, out: Tensor
+    ) -> None:
+        math = self._math(filter, filter.output_shape(image.shape))
+        self._serve(ImageWeightGradientProblem(gradient, correction, filter, image, IDENTITY, out, math))
 
     def max_pool(self, x: Tensor, before: Activation, size: int, out: Sink, winners: Tensor | None) -> Any:
         return self._serve(MaxPoolProblem(x, before, size, out, winners))
@@ -136,7 +150,32 @@ class Recorder(Primitives):
     def finish_norm(
         self, sums: Tensor, affine: Tensor | None, eps: float, count: int | None, out: NormGradients
     ) -> None:
-        finish.add_up_sums(self._builder, NormSums(sums, affine, float(eps), count, out))
+        if self._norms and not self._same_terms(self._norms[-1].out.correction, out.correction):
+            self._add_up_sums()
+        self._norms.append(NormSums(sums, affine, float(eps), count, out))
 
     def correct(self, gradient: Tensor, correction: Correction | None, dropout: Dropout | None, out: Tensor) -> None:
-        self._serve(CorrectProblem(gradient, correction, dropout, out))
+        problem = CorrectProblem(gradient, correction, dropout, out)
+        pending = self._norms[-1].out.correction if self._norms else None
+        if correction and pending is not None and self._same_terms(pending[-len(correction.terms) :], correction.terms):
+            self._add_up_sums(then=problem)
+        else:
+            self._serve(problem)
+
+    def grouping(self, x: Tensor, weights: Sequence[Tensor], corrected: bool, recomputed: bool) -> Any:
+        math = self._math(Filter(weights[0]), x.shape)
+        return self._builder.serve(GroupingProblem(x, tuple(weights), corrected, recomputed, math))
+
+    def images_at_a_time(self, x: Tensor, bytes_per_image: int) -> Any:
+        return self._serve(StageProblem(x, bytes_per_image))
+
+    def _same_terms(self, one: Tensor | None, other: Tensor | None) -> bool:
+        views = self._builder.recording.refer((one, other))
+        return views[0] is not None and views[0] == views[1]
+
+    def _add_up_sums(self, then: CorrectProblem | None = None) -> None:
+        """Finish the waiting norms and weights in one launch."""
+        norms, self._norms = tuple(self._norms), []
+        weights, self._builder.weight_sums = tuple(self._builder.weight_sums), []
+        if norms or weights:
+            self._builder.serve(FinishProblem(norms, weights, then))

@@ -1,5 +1,6 @@
 """The primitives in plain PyTorch: the kernels' oracle, and the shared buffer on any device."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from .operands import (
     IDENTITY,
     NO_WINNER,
     Activation,
+    ConvBackward,
     Correction,
     Dropout,
     Filter,
@@ -21,6 +23,7 @@ from .operands import (
     Pool,
     RunningStatistics,
     Sink,
+    Unpooled,
     inside_border,
     pixels,
     window_of,
@@ -74,6 +77,8 @@ class Reference(Primitives):
 
     def _send_back(self, gradient: Tensor, into: GradientSink) -> Tensor | None:
         affine = into.activation.affine
+        if into.addend is not None:
+            gradient = gradient + into.addend
         if into.activation.relu:
             assert into.x is not None
             gradient = gradient.masked_fill(self._activate(into.x, into.activation) <= 0, 0)
@@ -99,16 +104,11 @@ class Reference(Primitives):
     def fused_stack(self, x: Tensor, before: Activation, convs: Convs, pool: Pool | None, out: Sink) -> bool:
         return False
 
-    def conv_backward(
-        self,
-        gradient: Tensor,
-        filter: Filter,
-        into: GradientSink,
-        weight_gradient: Tensor | None,
-        correction: Correction | None = None,
-    ) -> Tensor | None:
-        if correction:
-            self.correct(gradient, correction, None, gradient)
+    def conv_backward(self, conv: ConvBackward) -> Tensor | None:
+        gradient, filter, into, weight_gradient = conv.gradient, conv.filter, conv.into, conv.weight_gradient
+        if conv.correction:
+            gradient = torch.empty_like(gradient)
+            self.correct(conv.gradient, conv.correction, None, gradient)
         gradient, geometry = self._operand(gradient), (filter.stride, filter.size // 2)
         if weight_gradient is not None:
             assert into.x is not None
@@ -118,6 +118,18 @@ class Reference(Primitives):
             return None
         weight = self._operand(filter.weight)
         return self._send_back(conv2d_input(into.shape, weight, gradient, *geometry), into)
+
+    def group_backward(self, convs: Sequence[ConvBackward]) -> list[Tensor | None]:
+        return [self.conv_backward(conv) for conv in convs]
+
+    def pooled_weight_gradient(
+        self, gradient: Unpooled, correction: Correction | None, filter: Filter, image: Tensor, out: Tensor
+    ) -> None:
+        shape = filter.output_shape(image.shape)
+        unpooled = self.image(shape, self.exact)
+        into = GradientSink(shape, unpooled, activation=Activation(gradient.affine))
+        self.max_pool_backward(gradient.gradient, gradient.winners, gradient.size, into)
+        self.conv_backward(ConvBackward(unpooled, filter, GradientSink(image.shape, None, image), out, correction))
 
     def _corners(self, pooled: Tensor, size: int) -> tuple[Tensor, Tensor]:
         """The first row and column of each pooling window."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..kernels.operands import IDENTITY, Activation, Dropout, Filter, Partials, Pool, Sink, packed_shape
 from ..kernels.primitives import Primitives
 from .outline import Operands, Outline, packs
-from .steps import Average, Block, Conv, Layer, MaxPool, Unit
+from .steps import Average, Block, Conv, Layer, MaxPool, Norm, Unit
 
 
 @dataclass
@@ -35,6 +35,8 @@ class Forward:
         self.k, self.outline, self.tensors = primitives, outline, tensors
         self.results: dict[Any, Tensor] = {"affines": primitives.table(max(1, outline.affines_size))}
         self.operands = Operands(outline, tensors, self.results["affines"])
+        self._given_memory: dict[int, Tensor] = {}  # for a value, by its number
+        self._folded: set[Norm] = set()
 
     def run(self) -> dict[Any, Tensor]:
         """The output, the norms' affines, and whatever else the backward pass reads."""
@@ -42,8 +44,16 @@ class Forward:
         self._copy_weights()
         x = self._features(self._input(), outline.measured(0))
         x.width, x.fresh = x.tensor.shape[1], self.k.measure(x.tensor) if outline.measured(0) else None
-        done = 0
-        for i, step in enumerate(outline.steps):
+        batch = x.tensor.shape[0]
+        for stage in outline.stages:
+            together = self.k.images_at_a_time(x.tensor, outline.bytes_per_image(stage)) if outline.separable else batch
+            x = self._stage(stage, x) if together == batch else self._in_chunks(stage, x.tensor, together)
+        return {"out": x.tensor} | self.results
+
+    def _stage(self, stage: range, x: Features) -> Features:
+        outline, done = self.outline, stage.start
+        for i in stage:
+            step = outline.steps[i]
             self.k.label = step.run
             if outline.rereads(i) and outline.name(i) not in ("x", "x copy", "out"):
                 self.results[outline.name(i)] = x.tensor
@@ -52,7 +62,24 @@ class Forward:
                     self._layer(layer, x, keep=outline.flows[i + 1] and not layer.recompute)
             elif i >= done and not outline.in_place(i):
                 x, done = self._step(i, step, x)
-        return {"out": x.tensor} | self.results
+        return x
+
+    def _in_chunks(self, stage: range, x: Tensor, together: int) -> Features:
+        """A few images at a time, so that what lies between the stage's input and its output can stay in L2."""
+        value = self.outline.values[stage.stop]
+        out = self.k.image(value.shape, value.dtype)
+        for start in range(0, x.shape[0], together):
+            images = slice(start, start + together)
+            self._given_memory = {stage.stop: out[images]}
+            self._stage(stage, Features(x[images], None, width=x.shape[1]))
+        return Features(out, None, width=value.shape[1])
+
+    def _memory(self, i: int, batch: int) -> Tensor:
+        owner = self.outline.owner(i)
+        if owner in self._given_memory:
+            return self._given_memory[owner]
+        whole = self.outline.memory_for(owner)
+        return self.k.image((batch, *whole.shape[1:]), whole.dtype)
 
     def _copy_weights(self) -> None:
         outline = self.outline
@@ -79,8 +106,7 @@ class Forward:
         k, outline = self.k, self.outline
         source, before = x.written, IDENTITY if outline.hoisted(i) else self._activation(step, x)
         convs, pool, end = self._stack(i) if isinstance(step, Conv) else ([], None, i + 1)
-        whole = outline.memory_for(outline.owner(end))
-        out = self._features(k.image(whole.shape, whole.dtype), outline.measured(end))
+        out = self._features(self._memory(end, source.shape[0]), outline.measured(end))
         sink = self._next(out, outline.values[end].shape[1])
         if isinstance(step, Conv):
             out.fresh = k.conv_stack(source, before, convs, pool, sink)
@@ -142,7 +168,8 @@ class Forward:
                 assert x is not None and x.moments is not None
                 self.k.fold_batch(x.moments[: x.width], x.fresh, parameters, activation.affine)
                 x.fresh = None
-            else:
+            elif norm not in self._folded:
+                self._folded.add(norm)
                 self.k.fold_running(parameters, self.tensors[norm.mean], self.tensors[norm.variance], activation.affine)
         return activation
 

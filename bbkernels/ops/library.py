@@ -19,9 +19,9 @@ from ..kernels.runtime.recording import Layout
 from ..version import VERSION
 from .cache import ProgramCache
 from .op import Op
-from .program import Program, Signature, SignatureCache, as_numbers, cut, signature_of
+from .program import Program, Signature, SignatureCache, as_numbers, signature_of
 from .shapes import Described, stock_format
-from .steps import Conv, Step, decode, encode, running_slots, slots
+from .steps import Conv, Step, cut, decode, encode, running_slots, slots
 
 MOST_OPERATORS = 4096  # in all the graphs that are in use
 

@@ -21,7 +21,7 @@ from ..kernels.operands import (
 from ..kernels.runtime.recording import Layout
 from ..kernels.sizes import ceil_div
 from .shapes import ShapePropagator, Value
-from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, slots, units
+from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, cut, slots, units
 
 AFFINE_ROWS = 4
 WEIGHT_ALIGNMENT = 64  # elements, so that each copy starts on a cache line
@@ -114,6 +114,23 @@ class Outline:
         first = self.steps[0]
         assert isinstance(first, Conv)
         return inside_border(copy, self.values[0].shape, first.size) if packs(first, self.layouts) else copy
+
+    @property
+    def separable(self) -> bool:
+        """Whether the images of the batch can go through the steps apart from one another."""
+        return not (self.saving or self.masks or any(norm.batch for norm in self.norm_inputs))
+
+    @property
+    def stages(self) -> list[range]:
+        """The steps' numbers, cut after each pool. Only a separable op is run stage by stage."""
+        ends = itertools.accumulate(map(len, cut(self.steps) if self.separable else [self.steps]), initial=0)
+        return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+    def bytes_per_image(self, stage: range) -> int:
+        """What a stage works on at a time: a block's buffer, or the input and output of a convolution."""
+        values = self.values[stage.start : stage.stop + 1]
+        largest = max(math.prod(value.shape[1:]) * value.dtype.itemsize for value in values)
+        return largest if any(isinstance(self.steps[i], Block) for i in stage) else 2 * largest
 
     def growth(self, layer: Layer) -> int:
         return self.layouts[layer.convs[-1].weight].shape[0]

@@ -17,7 +17,7 @@ from ..kernels.runtime.recording import Layout
 from .op import Op
 from .outline import Outline, packs
 from .shapes import Described, ShapePropagator, Value, stock_format
-from .steps import Average, Conv, MaxPool, Norm, Step, running_slots
+from .steps import Norm, Step, cut, running_slots
 
 MOST_PROGRAMS = 128
 
@@ -68,19 +68,6 @@ class SignatureCache:
         guards = private.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._last[len(tensors)] = (guards, signature)
         return signature
-
-
-def cut(steps: Sequence[Step]) -> list[list[Step]]:
-    """Split between each pool and the convolution after it, where the image is small and is saved
-    anyway. Each piece frees what it saved, and hands over its gradients, as soon as it is done. A pool
-    alone, as after a feature map that the caller takes, has too little of either to pay for an op."""
-    pieces = [[steps[0]]]
-    for last, step in itertools.pairwise(steps):
-        pools = isinstance(last, MaxPool) or (isinstance(last, Average) and last.size != 1)
-        if pools and isinstance(step, Conv) and len(pieces[-1]) > 1:
-            pieces.append([])
-        pieces[-1].append(step)
-    return pieces
 
 
 def as_numbers(momenta: Iterable[Any]) -> list[float]:

@@ -5,7 +5,8 @@ and ReLU belong to the step after it. Integers named like tensors are slots in t
 parameters and buffers.
 """
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +93,19 @@ def running_slots(*steps: Step) -> list[Any]:
     """The mean, variance and counter of each norm that updates them."""
     norms = [unit.norm for unit in units(*steps) if unit.norm is not None and unit.norm.counter is not None]
     return [slot for norm in norms for slot in (norm.mean, norm.variance, norm.counter)]
+
+
+def cut(steps: Sequence[Step]) -> list[list[Step]]:
+    """Split between each pool and the convolution after it, where the image is small and is saved
+    anyway. Each piece frees what it saved, and hands over its gradients, as soon as it is done. A pool
+    alone, as after a feature map that the caller takes, has too little of either to pay for an op."""
+    pieces = [[steps[0]]]
+    for last, step in itertools.pairwise(steps):
+        pools = isinstance(last, MaxPool) or (isinstance(last, Average) and last.size != 1)
+        if pools and isinstance(step, Conv) and len(pieces[-1]) > 1:
+            pieces.append([])
+        pieces[-1].append(step)
+    return pieces
 
 
 KINDS = {kind.__name__: kind for kind in (Norm, Conv, MaxPool, Average, Layer, Block)}

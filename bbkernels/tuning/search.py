@@ -13,11 +13,11 @@ from torch import Tensor
 
 from ..kernels import tuning_file
 from ..kernels.choice import Candidate, Chooser, Decision, candidates
-from ..kernels.problems import Problem, specs_in
 from ..kernels.runtime.compiler import compile_ahead
 from ..kernels.runtime.gpu import Gpu
 from ..kernels.runtime.plan import Plan
 from ..kernels.runtime.recording import Recording
+from ..kernels.specs import Problem, specs_in
 from ..ops.op import Op
 from .passes import Check, Pass
 from .report import Change, Skipped

@@ -11,10 +11,13 @@ struct Affine {
   float shift = 0;
   float mean = 0;
 
-  // `table` has a row of `channels` values for each field, and may be null.
-  DEVICE static Affine load(const float* table, int channel, int channels) {
+  // `table` has a row of `channels` values for each field, `pitch` apart, and may be null.
+  DEVICE static Affine load(const float* table, int channel, int channels, int pitch) {
     if (!table || channel >= channels) return {};
-    return {table[channel], table[channels + channel], table[2 * channels + channel]};
+    return {table[channel], table[pitch + channel], table[2 * pitch + channel]};
+  }
+  DEVICE static Affine load(const float* table, int channel, int channels) {
+    return load(table, channel, channels, channels);
   }
 
   // Folds in a bias that is added first, and may be null.

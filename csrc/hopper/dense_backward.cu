@@ -29,7 +29,8 @@ namespace {
   FIELD(int64_t, x_pitch)                                                                               \
   FIELD(int64_t, channels)                                                                              \
   FIELD(const float*, affine) /* of x */                                                                \
-  FIELD(void*, out)           /* the gradient of x */                                                   \
+  FIELD(int64_t, affine_pitch)                                                                          \
+  FIELD(void*, out) /* the gradient of x */                                                             \
   FIELD(int64_t, out_pitch)                                                                             \
   FIELD(int64_t, accumulate) /* whether to add to `out`, for the 1x1 only */                            \
   FIELD(float*, sums)        /* BN's sums, a row for each split; or null */                             \
@@ -260,8 +261,8 @@ __global__ __launch_bounds__(kThreads, 1) void dense_backward(const __grid_const
     const int warpgroup = warp / kWarpgroupWarps;
     const int channel = first_channel + 16 * warp + lane / 4;
     const bool has_no_channels = first_channel + kSlabChannels * warpgroup >= channels;
-    const Affine affine[] = {Affine::load(args.affine, channel, channels),
-                             Affine::load(args.affine, channel + 8, channels)};
+    const Affine affine[] = {Affine::load(args.affine, channel, channels, args.affine_pitch),
+                             Affine::load(args.affine, channel + 8, channels, args.affine_pitch)};
     float4 terms[4];
     if (L::kIs1x1 && args.correction) {
 #pragma unroll

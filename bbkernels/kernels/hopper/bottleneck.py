@@ -4,8 +4,9 @@ from ..builder import Builder
 from ..chip import Chip
 from ..composite import NO_OPTIONS
 from ..operands import Partials, pixels
-from ..problems import ConvProblem, Spec
+from ..problems import ConvProblem
 from ..sizes import ceil_div
+from ..specs import Spec
 from .common import BOTTLENECK, forward_filter, images, is_bare, is_plain, launch, split_count, statistics, takes
 
 TILE_PIXELS = 128

@@ -9,7 +9,7 @@ from .. import filters
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import Filter, Partials, Sink
-from ..problems import MATH, Spec, operand_type
+from ..specs import MATH, Spec, operand_type
 
 #: The widths of the dense layers that the kernels are written for.
 BOTTLENECK, GROWTH = 128, 32

@@ -8,9 +8,9 @@ from .. import filters
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import pixels
-from ..problems import ConvBackwardProblem, Spec
+from ..problems import ConvBackwardProblem
 from ..sizes import ceil_div
-from ..triton.finish import add_up_later
+from ..specs import Spec
 from .common import BOTTLENECK, GROWTH, images, is_plain, launch, split_count, takes
 
 BLOCK_CHANNELS = 128
@@ -24,7 +24,7 @@ def configurations(problem: ConvBackwardProblem[Spec], chip: Chip) -> list[Optio
     filter, into, correction = problem.filter, problem.into, problem.correction
     narrowing = is_plain(filter, 1, BOTTLENECK)
     growing = is_plain(filter, 3, GROWTH) and not into.accumulate and not correction
-    if not ((narrowing or growing) and into.activation.is_norm_relu and into.tensor):
+    if not ((narrowing or growing) and into.activation.is_norm_relu and into.tensor and not into.addend):
         return []
     if not takes(chip, problem.math, problem.gradient, into.tensor, into.x, correction.x if correction else None):
         return []
@@ -33,12 +33,14 @@ def configurations(problem: ConvBackwardProblem[Spec], chip: Chip) -> list[Optio
 
 def record(builder: Builder, conv: ConvBackwardProblem, options: Options) -> Tensor | None:
     into, correction = conv.into, conv.correction
+    affine = into.activation.affine
+    assert affine is not None
     batch, channels, height, width = into.shape
     shares = ceil_div(pixels(into.shape), options.least_pixels)
     splits = split_count(shares, ceil_div(channels, BLOCK_CHANNELS), builder.chip)
     layout = filters.backward_layout(conv.filter.weight)
     sums = builder.sums(into, splits)
-    partials = None if conv.weight_gradient is None else builder.table(splits, filters.size_of(layout))
+    partials = builder.weight_partials(conv.weight_gradient, filters.backward_layout, splits)
     launch(
         builder,
         "hopper_dense_backward",
@@ -48,7 +50,8 @@ def record(builder: Builder, conv: ConvBackwardProblem, options: Options) -> Ten
         salt=correction.salt if correction else 0,
         weight=builder.packed(conv.filter.weight, layout, conv.math),
         channels=channels,
-        affine=into.activation.affine,
+        affine=affine,
+        affine_pitch=affine.stride(0),
         accumulate=into.accumulate,
         sums=sums,
         partials=partials,
@@ -58,6 +61,4 @@ def record(builder: Builder, conv: ConvBackwardProblem, options: Options) -> Ten
         splits=splits,
         backwards=builder.turn_around(),
     )
-    if partials is not None and conv.weight_gradient is not None:
-        add_up_later(builder, partials, filters.backward_layout(conv.weight_gradient), conv.weight_gradient)
     return sums

@@ -9,9 +9,10 @@ from torch import Tensor
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import Activation, Filter, Partials
-from ..problems import ConvProblem, Spec, StackProblem
+from ..problems import ConvProblem, StackProblem
 from ..runtime.recording import Launch
 from ..sizes import ceil_div
+from ..specs import Spec
 from .common import BOTTLENECK, GROWTH, forward_filter, images, is_bare, is_plain, launch, statistics, takes
 
 KERNEL = "hopper_dense_layer"

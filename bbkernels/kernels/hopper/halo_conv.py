@@ -10,9 +10,10 @@ from .. import filters
 from ..builder import Builder
 from ..chip import Chip
 from ..composite import NO_OPTIONS
-from ..operands import IDENTITY, PACKED_PIXEL, Activation, Filter, Partials
-from ..problems import ConvProblem, InputGradientProblem, Spec, StackProblem
+from ..operands import IDENTITY, PACKED_PIXEL, Activation, Filter, GradientSink, Partials
+from ..problems import ConvProblem, InputGradientProblem, StackProblem, UnpoolProblem
 from ..sizes import ceil_div
+from ..specs import Spec
 from ..triton.pack_image import packed_image
 from .common import forward_filter, images, launch, split_count, statistics, takes
 
@@ -102,6 +103,10 @@ def record_stack(builder: Builder, stack: StackProblem, _: None) -> bool:
 
 def record_gradient(builder: Builder, conv: InputGradientProblem, _: None) -> Tensor | None:
     into, filter = conv.into, conv.filter
+    if into.addend is not None:  # which the kernel's epilogue does not take
+        bare = builder.image(into.shape)
+        record_gradient(builder, replace(conv, into=GradientSink(into.shape, bare)), None)
+        return builder.serve(UnpoolProblem(bare, None, 1, into))
     sums = builder.sums(into, WARPGROUPS * _splits(into.shape, filter.inputs, builder.chip))
     _launch(
         builder,

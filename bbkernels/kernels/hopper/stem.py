@@ -7,8 +7,9 @@ from torch import Tensor
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import PACKED_PIXEL, Partials
-from ..problems import ConvProblem, Spec, StackProblem
+from ..problems import ConvProblem, StackProblem
 from ..sizes import ceil_div
+from ..specs import Spec
 from ..triton.pack_image import packed_image
 from .common import forward_filter, images, is_bare, launch, statistics, takes
 

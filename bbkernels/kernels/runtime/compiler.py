@@ -100,9 +100,11 @@ def variant_of(launch: Launch, capability: int) -> Variant:
             return kind("constexpr", None, getattr(value, "value", None))
         return kind("fp32" if isinstance(value, float) else "i64" if isinstance(value, Long) else "i32")
 
-    # A plain tuple lists jobs, whose every mix of alignments would be another variant.
+    # A plain tuple of values lists jobs, whose every mix of alignments would be another variant.
     kinds = [
-        tuple([kind(job.type) for job in argument]) if type(argument) is tuple else argument
+        tuple([kind(job.type) for job in argument])
+        if type(argument) is tuple and type(argument[0]) is Kind
+        else argument
         for argument in map_leaves(kind_of, launch.arguments)
     ]
     constants = tuple(launch.constants.items())

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from triton.language import constexpr
 
-from ..operands import Activation, Filter, GradientSink, Partials, Sink, aligned
-from ..problems import Spec
+from ..operands import Activation, Correction, Filter, GradientSink, Partials, Sink, aligned
 from ..runtime.recording import Aligned
+from ..specs import Spec
 
 
 class Order(NamedTuple):
@@ -48,6 +48,7 @@ class Windows(NamedTuple):
 
 class AffineRelu(NamedTuple):
     affine: Any  # rows of scale, shift and mean
+    pitch: Any
     channels: Any
     RELU: Any
 
@@ -66,11 +67,20 @@ class Epilogue(NamedTuple):
     GRADIENT: Any
 
 
+class CorrectionPrologue(NamedTuple):
+    """A gradient's correction, if `terms` is present."""
+
+    x: Rows
+    terms: Any
+    salt: Any
+
+
 class GradientEpilogue(NamedTuple):
     """Where the gradient of `activation(x)` goes."""
 
     rows: Rows
     x: Rows
+    addend: Rows
     channels: Any  # `rows` and `x` may reach further
     activation: AffineRelu
     sums: Any
@@ -94,7 +104,12 @@ def rows_in_reach(x: Tensor) -> Rows:
 
 
 def affine_relu(of: Activation) -> AffineRelu:
-    return AffineRelu(of.affine, Aligned(0 if of.affine is None else of.affine.shape[1]), constexpr(of.relu))
+    pitch, channels = (0, 0) if of.affine is None else (of.affine.stride(0), of.affine.shape[1])
+    return AffineRelu(of.affine, Aligned(pitch), Aligned(channels), constexpr(of.relu))
+
+
+def correction_prologue(of: Correction | None) -> CorrectionPrologue:
+    return CorrectionPrologue(rows(of.x), of.terms, of.salt) if of else CorrectionPrologue(rows(None), None, 0)
 
 
 def windows(x: Tensor, size: int) -> Windows:
@@ -163,6 +178,7 @@ def gradient_epilogue(into: GradientSink, sums: Tensor | None) -> GradientEpilog
     return GradientEpilogue(
         target,
         x,
+        rows(into.addend, into.shape[1]),
         Aligned(into.shape[1]),
         affine_relu(into.activation),
         sums,

@@ -6,8 +6,9 @@ import triton.language as tl
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import Partials, pixels, window_of
-from ..problems import AverageProblem, Spec
+from ..problems import AverageProblem
 from ..sizes import ceil_div
+from ..specs import Spec
 from .arguments import epilogue
 from .epilogues import emit_values
 from .pooling import launch_pool

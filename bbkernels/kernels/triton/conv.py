@@ -7,12 +7,9 @@ import triton.language as tl
 
 from ..builder import Builder
 from ..chip import Chip
-from ..problems import (
-    ConvProblem,
-    InputGradientProblem,
-    Spec,
-)
+from ..problems import ConvProblem, InputGradientProblem
 from ..sizes import next_power_of_two, power_of_two
+from ..specs import Spec
 from .epilogues import emit
 from .gemm import Gemm, gemm_of, launch_gemm, prepare
 from .prologues import claim_tile, load_activated, multiply

@@ -8,11 +8,11 @@ from .. import filters
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import pixels
-from ..problems import ConvBackwardProblem, Spec, operand_type
+from ..problems import ConvBackwardProblem
 from ..sizes import ceil_div, power_of_two, previous_power_of_two
+from ..specs import Spec, operand_type
 from .arguments import gradient_epilogue, windows
 from .epilogues import add_up, send_back, store_pairs
-from .finish import add_up_later
 from .launch import launch_pass
 from .prologues import await_inputs, coefficient, in_order, load_rows, multiply, normalize, operand, rectify
 from .tiles import FULL_PRECISION, INTERPRETER_ELEMENTS, Tiles
@@ -122,9 +122,9 @@ def configurations(problem: ConvBackwardProblem[Spec], chip: Chip) -> list[Tiles
 def record(builder: Builder, conv: ConvBackwardProblem, tiles: Tiles) -> Tensor | None:
     filter, count = conv.filter, pixels(conv.gradient.shape)
     across = ceil_div(filter.inputs, tiles.channels)
-    splits = tiles.splits(count, across, builder.chip)
+    splits = tiles.weight_splits(count, across, builder.chip)
     layout = filters.backward_layout(filter.weight)
-    partials = None if conv.weight_gradient is None else builder.table(splits, filters.size_of(layout))
+    partials = builder.weight_partials(conv.weight_gradient, filters.backward_layout, splits)
     sums = builder.sums(conv.into, splits)
     head, tail = split_columns(filter.size**2 * filter.outputs)
     launch_pass(
@@ -142,6 +142,4 @@ def record(builder: Builder, conv: ConvBackwardProblem, tiles: Tiles) -> Tensor 
         PREFETCH=tiles.stages if tiles.prefetch else None,
         MATH=conv.math,
     )
-    if partials is not None and conv.weight_gradient is not None:
-        add_up_later(builder, partials, filters.backward_layout(conv.weight_gradient), conv.weight_gradient)
     return sums

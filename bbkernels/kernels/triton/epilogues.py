@@ -61,6 +61,8 @@ def load_input(into, pixel, channel, mine):
 @triton.jit
 def send_back(into, gradient, x, scale, shift, mean, pixel, channel, mine):
     """Take `gradient` through the activation of `x`. Returns the terms of BN's two sums."""
+    if into.addend.data is not None:
+        gradient += load_rows(into.addend, pixel, channel, mine).to(tl.float32)
     if into.activation.RELU:
         gradient = tl.where(normalize(x, into.activation, scale, shift) <= 0, 0.0, gradient)
     if into.rows.data is not None:

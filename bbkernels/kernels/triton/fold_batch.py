@@ -7,11 +7,9 @@ import triton.language as tl
 
 from ..builder import Builder
 from ..chip import Chip
-from ..problems import (
-    FoldBatchProblem,
-    Spec,
-)
+from ..problems import FoldBatchProblem
 from ..sizes import ceil_div, power_of_two
+from ..specs import Spec
 from .launch import launch
 from .norms import load_optional, load_pairs, store_affine
 from .prologues import await_inputs

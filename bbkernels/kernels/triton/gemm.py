@@ -14,9 +14,10 @@ from ..operands import (
     packed_channels,
     pixels,
 )
-from ..problems import ConvProblem, InputGradientProblem, Spec, operand_type
+from ..problems import ConvProblem, InputGradientProblem
 from ..runtime.recording import Aligned
 from ..sizes import ceil_div
+from ..specs import Spec, operand_type
 from .arguments import Windows, affine_relu, aligned_windows, epilogue, gradient_epilogue, image_windows, reach, windows
 from .launch import launch_pass
 from .pack_image import packed_image

@@ -7,8 +7,9 @@ from .. import operands
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import Partials, pixels
-from ..problems import MaxPoolProblem, Spec
+from ..problems import MaxPoolProblem
 from ..sizes import ceil_div
+from ..specs import Spec
 from .arguments import epilogue
 from .epilogues import emit_values
 from .pooling import launch_pool

@@ -7,9 +7,10 @@ from torch import Tensor
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import Activation, Filter, packed_shape, pixels
-from ..problems import PackImageProblem, Spec
+from ..problems import PackImageProblem
 from ..runtime.recording import Long
 from ..sizes import ceil_div
+from ..specs import Spec
 from .launch import launch_pass
 from .prologues import await_inputs, place, within
 from .tiles import Tiles, elementwise_tiles

@@ -90,7 +90,7 @@ def coefficient(activation, ROW: tl.constexpr, channel, AXIS: tl.constexpr = 0):
     It is loaded as a vector, which Triton can do in any layout. Without a norm it goes unused.
     """
     if activation.affine is not None:
-        at = activation.affine + ROW * activation.channels + channel
+        at = activation.affine + ROW * activation.pitch + channel
         value = tl.load(at, channel < activation.channels, 0.0)
     else:
         value = tl.zeros(channel.shape, tl.float32)

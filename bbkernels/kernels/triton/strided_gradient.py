@@ -9,7 +9,8 @@ from .. import filters
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import IDENTITY, Sink
-from ..problems import InputGradientProblem, Spec, UnpoolProblem
+from ..problems import InputGradientProblem, UnpoolProblem
+from ..specs import Spec
 from . import conv, pack_filters
 from .arguments import windows
 from .gemm import Gemm, GemmOperands, launch_gemm

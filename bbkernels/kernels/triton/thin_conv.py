@@ -8,12 +8,9 @@ from triton.language import constexpr
 
 from ..builder import Builder
 from ..chip import Chip
-from ..problems import (
-    ConvProblem,
-    InputGradientProblem,
-    Spec,
-)
+from ..problems import ConvProblem, InputGradientProblem
 from ..sizes import power_of_two
+from ..specs import Spec
 from .epilogues import emit
 from .gemm import Gemm, gemm_of, launch_gemm, prepare
 from .prologues import await_inputs, in_order, load_activated, multiply, place, within

@@ -1,5 +1,6 @@
 """The configuration of a kernel that passes over an image, and the arithmetic that such kernels' rules share."""
 
+import math
 from typing import NamedTuple
 
 from ..chip import Chip
@@ -8,6 +9,9 @@ from ..sizes import ceil_div, power_of_two
 #: The kinds of math that keep all of float32's digits, at many times the cost.
 FULL_PRECISION = ("fp32", "tf32x3")
 INTERPRETER_ELEMENTS = 1 << 19  # a program costs the interpreter milliseconds, so it gets few
+#: One processor's time for a pixel, over the chip's for a partial gradient: for each weight, 4 FLOPs at 2 TFLOP/s
+#: against 8 bytes at 2.5 TB/s.
+PIXEL_COST = 0.625
 SPARE_SHARED_BYTES = 4096  # for what an estimate leaves out, such as barriers and reductions
 
 
@@ -42,6 +46,15 @@ class Tiles(NamedTuple):
     def splits(self, pixels: int, across: int, chip: Chip) -> int:
         """How many looping programs share the pixels, given `across` programs for each pixel."""
         return max(1, min(self.waves * chip.processors // across, ceil_div(pixels, 2 * self.pixels)))
+
+    def weight_splits(self, pixels: int, across: int, chip: Chip) -> int:
+        """The same where each split leaves a partial weight gradient, to be written and read again.
+
+        A program's time falls with `pixels / splits`, and that of the partial gradients grows with `across * splits`.
+        Both are proportional to the program's share of the weight, so their sum is least at a square root.
+        """
+        worthwhile = round(math.sqrt(PIXEL_COST * pixels / across))
+        return max(1, min(self.splits(pixels, across, chip), worthwhile))
 
 
 def interpreter_tiles(pixels: int, channels: int, depth: int) -> Tiles:

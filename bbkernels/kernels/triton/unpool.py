@@ -7,8 +7,9 @@ from torch import Tensor
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import pixels, window_of
-from ..problems import Spec, UnpoolProblem
+from ..problems import UnpoolProblem
 from ..sizes import ceil_div, power_of_two
+from ..specs import Spec
 from .arguments import gradient_epilogue, rows
 from .epilogues import add_up, load_input, send_back, store_pairs
 from .launch import launch_pass

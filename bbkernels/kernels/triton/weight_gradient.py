@@ -10,13 +10,12 @@ import triton.language as tl
 from .. import filters
 from ..builder import Builder
 from ..chip import Chip
-from ..operands import IDENTITY, packed_channels, pixels
-from ..problems import Spec, WeightGradientProblem, operand_type
+from ..operands import pixels
+from ..problems import WeightGradientProblem
 from ..sizes import ceil_div, power_of_two
-from .arguments import affine_relu, image_windows, rows, windows
-from .finish import add_up_later
+from ..specs import Spec, operand_type
+from .arguments import affine_relu, rows, windows
 from .launch import launch_pass
-from .pack_image import packed_image
 from .prologues import (
     await_inputs,
     coefficient,
@@ -85,55 +84,51 @@ TILES = [
 ]
 
 
-def configurations(problem: WeightGradientProblem[Spec], chip: Chip) -> list[Tiles]:
-    filter, gradient, itemsize = problem.filter, problem.gradient, operand_type(problem.math).itemsize
-    # The thin side is the one to shift: a packed image, and otherwise the gradient.
-    if filter.reads_image:
-        plain, shifted_itemsize = gradient, itemsize
-        columns = filter.size * (filter.size + 1) * packed_channels(filter.inputs)
-    else:
-        plain, shifted_itemsize = problem.x, gradient.dtype.itemsize
-        columns = filter.size**2 * filter.outputs
+def tiles_for(
+    count: int, channels: int, columns: int, plain_itemsize: int, shifted_itemsize: int, math: str, chip: Chip
+) -> list[Tiles]:
+    """`count` pixels, of `channels` that are read in place and of `columns` of the other side's im2col matrix."""
+    itemsize = operand_type(math).itemsize
     if chip.interpreted:
-        return [interpreter_tiles(gradient.pixels, plain.channels, columns)]
-    if problem.math in FULL_PRECISION:
-        shape = power_of_two(plain.channels, 64), power_of_two(columns, 64)
-        return [Tiles(count, *shape, 4, 2, waves=4) for count in ((16, 32) if problem.math == "fp32" else (32, 16))]
+        return [interpreter_tiles(count, channels, columns)]
+    if math in FULL_PRECISION:
+        shape = power_of_two(channels, 64), power_of_two(columns, 64)
+        return [Tiles(height, *shape, 4, 2, waves=4) for height in ((16, 32) if math == "fp32" else (32, 16))]
 
     def fitted(tiles: Tiles) -> Tiles:
-        count = max(16, tiles.pixels * 2 // itemsize)
-        channels, depth = power_of_two(plain.channels, tiles.channels, least=64), power_of_two(columns, tiles.depth)
-        stage_bytes = count * (channels * plain.dtype.itemsize + depth * shifted_itemsize)
-        tiles = tiles._replace(pixels=count, channels=channels, depth=depth)
-        return tiles.within(chip, stage_bytes, fixed_bytes=count * (channels + depth) * itemsize)
+        height = max(16, tiles.pixels * 2 // itemsize)
+        width, depth = power_of_two(channels, tiles.channels, least=64), power_of_two(columns, tiles.depth)
+        stage_bytes = height * (width * plain_itemsize + depth * shifted_itemsize)
+        tiles = tiles._replace(pixels=height, channels=width, depth=depth)
+        return tiles.within(chip, stage_bytes, fixed_bytes=height * (width + depth) * itemsize)
 
-    by_rule = Tiles(64, 128, 256 if plain.channels <= 64 and itemsize == 2 else 128, warps=4, stages=3, waves=2)
+    by_rule = Tiles(64, 128, 256 if channels <= 64 and itemsize == 2 else 128, warps=4, stages=3, waves=2)
     return [fitted(tiles) for tiles in [by_rule, *TILES]]
 
 
+def configurations(problem: WeightGradientProblem[Spec], chip: Chip) -> list[Tiles]:
+    x, gradient = problem.x, problem.gradient
+    columns = problem.filter.size**2 * problem.filter.outputs
+    return tiles_for(
+        gradient.pixels, x.channels, columns, x.dtype.itemsize, gradient.dtype.itemsize, problem.math, chip
+    )
+
+
 def record(builder: Builder, conv: WeightGradientProblem, tiles: Tiles) -> None:
-    filter, gradient = conv.filter, conv.gradient
-    if filter.reads_image:
-        shifted = image_windows(packed_image(builder, conv.x, conv.before, filter), filter, gradient.shape)
-        plain, before, layout = gradient, IDENTITY, filters.image_layout(conv.out)
-    else:
-        shifted = windows(gradient, filter.size)
-        plain, before, layout = conv.x, conv.before, filters.backward_layout(conv.out)
-    count, channels, size = pixels(gradient.shape), plain.shape[1], filters.size_of(layout)
-    across = ceil_div(channels, tiles.channels) * ceil_div(size // channels, tiles.depth)
-    splits = tiles.splits(count, across, builder.chip)
-    partials = builder.table(splits, size)
+    """The gradient is the thin side, and so the one to shift."""
+    filter, count = conv.filter, pixels(conv.gradient.shape)
+    across = ceil_div(filter.inputs, tiles.channels) * ceil_div(filter.size**2 * filter.outputs, tiles.depth)
+    splits = tiles.weight_splits(count, across, builder.chip)
     launch_pass(
         builder,
         weight_gradient,
         (across, splits),
         tiles,
-        x=rows(plain),
-        before=affine_relu(before),
-        shifted=shifted,
-        partials=partials,
+        x=rows(conv.x),
+        before=affine_relu(conv.before),
+        shifted=windows(conv.gradient, filter.size),
+        partials=builder.weight_partials(conv.out, filters.backward_layout, splits),
         pixels=count,
         DEPTH=tiles.depth,
         MATH=conv.math,
     )
-    add_up_later(builder, partials, layout, conv.out)
