@@ -10,6 +10,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ import torch
 import bbkernels
 from bbkernels.__main__ import positive
 from bbkernels.cli.measure import MODELS, Case, Workload
+from bbkernels.kernels.chip import Chip
+from bbkernels.kernels.problems import GroupingProblem
 from bbkernels.kernels.runtime.gpu import gpu_of
 from simulator.counted import COUNTERS, Counted
 from simulator.settings import Settings, add_chip_options
@@ -24,6 +27,7 @@ from simulator.settings import Settings, add_chip_options
 CPU = torch.device("cpu")
 FEW, MANY = 4, 8  # images
 FEW_PROCESSORS = 4  # which those few images fill, as a large batch fills a real chip
+CIFAR_MODEL = "densenet-bc-100"
 HEADINGS = ("DRAM MB", "L2 MB", "shared MB", "M instructions", "MFLOP")
 
 
@@ -97,27 +101,46 @@ def as_table(tallies: dict[str, Tally]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
+def prefer_the_leanest() -> None:
+    """Replaces the rules wherever a candidate moves fewer bytes through DRAM. Tiles make no difference to those."""
+    from bbkernels.kernels import choice, schedule_options  # noqa: PLC0415 - they import Triton
+
+    def leanest_first(problem: Any, chip: Chip) -> list[Any]:
+        return sorted(schedule_options.groupings(problem, chip), key=partial(schedule_options.extra_elements, problem))
+
+    table = choice.with_rules(hopper_halo_conv=choice.by_default)  # its epilogues save cuDNN's extra passes
+    table[GroupingProblem] = [grouping._replace(configurations=leanest_first) for grouping in table[GroupingProblem]]
+    choice.IMPLEMENTATIONS.update(table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.counts", description=__doc__)
     add_chip_options(parser, processors=f"{FEW_PROCESSORS}, or with --batch as many as the real chip has")
-    parser.add_argument("model", type=str.lower, choices=MODELS)
+    parser.add_argument("model", type=str.lower, choices=[*MODELS, CIFAR_MODEL])
     parser.add_argument("task", choices=("inference", "training"))
     parser.add_argument("--batch", type=positive, metavar="N", help="count a whole step, fixed costs included")
-    parser.add_argument("--size", type=positive, default=224, metavar="N", help="the image's height and width")
+    parser.add_argument(
+        "--size", type=positive, metavar="N", help="the image's height and width (default: 224, or for CIFAR 32)"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
+    parser.add_argument("--leanest", action="store_true", help="take the candidates that move the fewest bytes")
     options = parser.parse_args()
+    options.size = options.size or (32 if options.model == CIFAR_MODEL else 224)
     settings = Settings(options.chip, options.processors or (None if options.batch else FEW_PROCESSORS))
     os.environ.update(settings.environment())
+    if options.leanest:
+        prefer_the_leanest()
 
     def count(batch: int) -> dict[str, Tally]:
-        return count_step(Workload(Case(options.model, options.task, batch, options.size, options.size), CPU))
+        model = bbkernels.DenseNet(12, (16, 16, 16), 24, stem="cifar") if options.model == CIFAR_MODEL else None
+        return count_step(Workload(Case(options.model, options.task, batch, options.size, options.size), CPU, model))
 
     try:
         tallies = count(options.batch) if options.batch else one_more_image(count(FEW), count(MANY))
     except (RuntimeError, ValueError) as error:
         parser.exit(2, f"error: {error}\n")
     if options.json:
-        asked = {key: getattr(options, key) for key in ("model", "task", "batch", "size", "chip")}
+        asked = {key: getattr(options, key) for key in ("model", "task", "batch", "size", "chip", "leanest")}
         print(json.dumps(asked | {"processors": settings.chip.processors} | as_json(tallies), indent=1))
     else:
         per = f"a step of {options.batch}" if options.batch else "one more image"

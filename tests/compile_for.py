@@ -16,6 +16,7 @@ from bbkernels.nn.reader import Reader
 from bbkernels.nn.runs import find_runs
 from bbkernels.ops.program import Program
 from bbkernels.ops.shapes import Described
+from simulator.resources import spills_in_loops
 from simulator.settings import CHIPS as SIMULATED_CHIPS
 
 CHIPS = SIMULATED_CHIPS | {100: Chip(100, 148, 232448)}
@@ -23,12 +24,12 @@ BF16, FP16 = Precision(torch.bfloat16, autocast=True), Precision(torch.float16, 
 TF32, FP32 = Precision(torch.float32, tf32=True), Precision(torch.float32)
 
 
-def launches(model, shape, precision, training, chip):
+def launches(model, shape, precision, training, chip, input_gradient=True):
     children = [*model.features.named_children(), *(HEAD if isinstance(model, bbkernels.DenseNet) else [])]
     model.train(training)
     chain, x = (
         Chain(find_runs(children, False, Reader()), Reader()),
-        torch.empty(shape, device="meta", requires_grad=True),
+        torch.empty(shape, device="meta", requires_grad=input_gradient),
     )
     backend = Backend(x.device, precision, chip)
     program = Program(chain.signature_cache.compute(chain.tensors()), Described.of(x), backend, grad=training)
@@ -62,6 +63,17 @@ def cases():
         yield from ((model, (batch, 3, 224, 224), precision) for model in (densenet, *others) for batch in (1, 128))
 
 
+def spilling(chip):
+    """The kernels of the usual DenseNets' training steps that spill registers inside a loop."""
+    with torch.device("meta"):
+        sizes = {bbkernels.DenseNet121(): 224, bbkernels.DenseNet161(): 224}
+        sizes[bbkernels.DenseNet(12, (16, 16, 16), 24, stem="cifar")] = 32
+    steps = [launches(model, (256, 3, size, size), BF16, True, chip, False) for model, size in sizes.items()]
+    work = [launch for step in steps for launch in step]
+    kernels = dict(zip(compile_all(work, chip), work, strict=True))
+    return [f"{launch.name} {launch.constants}" for kernel, launch in kernels.items() if spills_in_loops(kernel.kernel)]
+
+
 def main(capability):
     chip, work = CHIPS[capability], []
     for model, shape, precision in cases():
@@ -72,6 +84,8 @@ def main(capability):
             ("conv", "conv_backward", "weight_gradient")
         ):
             assert "mma" in kernel.asm["ptx"], f"{launch.name} does not use the tensor cores"
+    if capability != 100:
+        assert not (found := spilling(chip)), "These spill in a loop:\n" + "\n".join(found)
     print(f"{len(kernels)} kernels compile for sm_{capability}")
 
 

@@ -45,8 +45,7 @@ def test_a_blocks_buffer_is_read_16_bytes_at_a_time_at_any_growth(growth):
         model = bbkernels.DenseNet(growth, (5, 5, 5), 2 * growth, stem="cifar")
     work = launches(model, (64, 3, 32, 32), BF16, True, CHIPS[90])
     forward = [launch.arguments[1].rows for launch in work if launch.name == "conv" and launch.arguments[2].affine]
-    backward = [
-        launch.arguments[3].rows for launch in work if launch.name == "conv_backward" and launch.arguments[3].ACCUMULATE
-    ]
+    layers = [layer for launch in work if launch.name == "conv_backward" for layer in launch.argument("layers")]
+    backward = [layer.into.rows for layer in layers if layer.into.ACCUMULATE and layer.into.rows.data.offset == 0]
     assert len(forward) >= 15 and len(backward) >= 15
     assert all(rows.data.alignment == 16 and rows.pitch % 8 == rows.channels % 8 == 0 for rows in forward + backward)

@@ -16,6 +16,11 @@ class Chip:
         return self.capability == 0
 
     @property
+    def operands_in_registers(self) -> bool:
+        """Whether products use `mma.sync`, where each warp first loads both operands from shared memory."""
+        return not 90 <= self.capability < 120
+
+    @property
     def tensor_memory(self) -> int:
         """The columns that one program may use. Only the Blackwell chips from sm_100 to sm_110 have any."""
         return 512 if 100 <= self.capability < 120 else 0

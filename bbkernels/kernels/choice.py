@@ -34,7 +34,6 @@ from .triton import (
     correct,
     finish,
     fold_batch,
-    group_backward,
     image_weight_gradient,
     max_pool,
     pack_image,
@@ -86,14 +85,13 @@ IMPLEMENTATIONS: dict[type, list[Implementation]] = {
     ],
     ConvBackwardProblem: [
         Implementation("hopper_dense_backward", dense_backward.configurations, dense_backward.record),
-        Implementation("group_backward", group_backward.single_configurations, group_backward.record_single),
         Implementation("conv_backward", conv_backward.configurations, conv_backward.record),
         Implementation("one_gradient_at_a_time", composite.unless_corrected, composite.one_gradient_at_a_time),
         Implementation("correct_first", composite.if_corrected, composite.correct_first),
         Implementation("cudnn", cudnn.backward_configurations, cudnn.record_backward, only_if_tuned),
     ],
     GroupProblem: [
-        Implementation("group_backward", group_backward.configurations, group_backward.record),
+        Implementation("conv_backward", conv_backward.group_configurations, conv_backward.record_group),
         Implementation("one_conv_at_a_time", composite.always, composite.one_conv_at_a_time),
     ],
     ImageWeightGradientProblem: [

@@ -52,7 +52,7 @@ FULL_PRECISION_TILES = [
 
 
 def tiles_by_rule(gemm: Gemm, chip: Chip) -> Tiles:
-    """From timings on an H100."""
+    """From timings on an H100, and for other chips from counts."""
     if gemm.math == "fp32":
         return Tiles(64, 64, 32, warps=4, stages=2)
     if gemm.math == "tf32x3":
@@ -60,8 +60,10 @@ def tiles_by_rule(gemm: Gemm, chip: Chip) -> Tiles:
     tiles = Tiles(128, power_of_two(gemm.outputs, 128), 64, warps=4, stages=3)
     if tiles.covering(gemm.pixels, gemm.outputs) < 4 * chip.processors:
         tiles = tiles._replace(pixels=64)
-    elif gemm.rereads and gemm.math == "tf32" and tiles.channels == 128:
+    elif gemm.rereads and tiles.channels == 128 and (gemm.math == "tf32" or chip.operands_in_registers):
         tiles = tiles._replace(warps=8)  # four would spill registers
+    if chip.operands_in_registers and tiles[:2] == (128, 128):
+        tiles = tiles._replace(depth=32, stages=4)  # likewise deeper steps
     if tiles.covering(gemm.pixels, gemm.outputs) < chip.processors // 2:
         return Tiles(32, 32, 128, warps=4, stages=3)
     return tiles

@@ -1,4 +1,10 @@
-"""Both gradients of a convolution whose filter is small enough for a program to keep its share of it."""
+"""Input gradient, weight gradient and BN sums from one read of the input, for one convolution or a group of 1x1s.
+
+It serves filters that are small enough for a program to keep its share of each weight's gradient in registers. The
+gradient of the result is read as an im2col matrix, a panel of columns at a time, and can be corrected on the way in.
+"""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -8,138 +14,296 @@ from .. import filters
 from ..builder import Builder
 from ..chip import Chip
 from ..operands import pixels
-from ..problems import ConvBackwardProblem
-from ..sizes import ceil_div, power_of_two, previous_power_of_two
+from ..problems import ConvBackwardProblem, GroupProblem
+from ..sizes import ceil_div, power_of_two
 from ..specs import Spec, operand_type
-from .arguments import gradient_epilogue, windows
-from .epilogues import add_up, send_back, store_pairs
+from .arguments import CorrectionPrologue, GradientEpilogue, Windows, correction_prologue, gradient_epilogue, windows
+from .corrections import corrected, load_terms, rounded
+from .epilogues import add_up, store_pairs, store_rows, through_activation
 from .launch import launch_pass
-from .prologues import await_inputs, coefficient, in_order, load_rows, multiply, normalize, operand, rectify
-from .tiles import FULL_PRECISION, INTERPRETER_ELEMENTS, Tiles
+from .prologues import (
+    as_accumulator,
+    await_inputs,
+    coefficient,
+    in_order,
+    load_rows,
+    multiply,
+    normalize,
+    operand,
+    rectify,
+    within,
+)
+from .tiles import FULL_PRECISION, INTERPRETER_ELEMENTS, SPARE_SHARED_BYTES, Tiles
 from .weight_gradient import load_columns, store_partial
 
 
 @triton.jit
-def conv_backward(
-    order, gradient, weight, into, partials, pixels,
-    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, HEAD: tl.constexpr, TAIL: tl.constexpr,
-    PREFETCH: tl.constexpr, MATH: tl.constexpr,
-):  # fmt: skip
-    """Input gradient, weight gradient and BN sums from one read of the input.
+def count_columns(layer):
+    return layer.gradient.TAP_ROWS * layer.gradient.TAP_COLUMNS * layer.gradient.rows.channels
 
-    The filter's taps times outputs fit HEAD + TAIL columns, two powers of two, so a program keeps
-    its CHANNELS rows of the weight and of its gradient throughout. Tiles are [channels, pixels].
+
+@triton.jit
+def load_constants(layer, owned, panels):
+    """A layer's panels of the weight and of the correction's terms, and its norm's scale, shift and mean."""
+    channel, columns = owned[:, None], count_columns(layer)
+    row, exists = layer.weight + channel * columns, channel < layer.into.channels
+    weights = [tl.load(row + panel[None, :], exists & (panel[None, :] < columns), 0.0) for panel in panels]
+    terms = [load_terms(layer.correction, panel, columns) for panel in panels]
+    scale, shift = coefficient(layer.into.activation, 0, owned, 1), coefficient(layer.into.activation, 1, owned, 1)
+    return weights, terms, scale, shift, coefficient(layer.into.activation, 2, owned, 1)
+
+
+@triton.jit
+def zero_totals(owned, panels):
+    """A layer's panels of the weight's gradient, and its norm's two sums."""
+    weight_totals = [tl.zeros((owned.shape[0], panel.shape[0]), tl.float32) for panel in panels]
+    return weight_totals, tl.zeros(owned.shape, tl.float32), tl.zeros(owned.shape, tl.float32)
+
+
+@triton.jit
+def load_panel(layer, terms, pixel, panel, pixels, MATH: tl.constexpr):
+    """[pixels, columns] of the gradient."""
+    if layer.correction.terms is None:
+        tile = load_columns(layer.gradient, pixel, panel[None, :], pixels, MATH)
+    else:
+        gradient, correction, column, mine = layer.gradient.rows, layer.correction, panel[None, :], pixel < pixels
+        slope, offset = terms
+        value = load_rows(gradient, pixel, column, mine)
+        value = corrected(value, correction, slope[None, :], offset[None, :], pixel, column, mine)
+        value = rounded(value, correction, pixel, column, gradient.data.dtype.element_ty)
+        tile = operand(tl.where(mine, value, 0.0), MATH)
+    return tile
+
+
+@triton.jit
+def load_input_tile(order, x, tile, channel, pixels, PIXELS: tl.constexpr):
+    """Zeros past the last tile."""
+    pixel = in_order(order, tile, (pixels + PIXELS - 1) // PIXELS) * PIXELS + tl.arange(0, PIXELS)[None, :]
+    return load_rows(x, pixel, channel, within(pixel, pixels))
+
+
+@triton.jit
+def layer_backward(layer, constants, totals, x, pixel, owned, panels, pixels, MATH: tl.constexpr):
+    """One layer's share of the gradient of a tile of `x`, and the layer's new totals."""
+    weights, terms, scale, shift, mean = constants
+    weight_totals, plain_sum, weighted_sum = totals
+    gradients = ()
+    for i in tl.static_range(len(panels)):
+        gradients += (load_panel(layer, terms[i], pixel[:, None], panels[i], pixels, MATH),)
+    new_totals = weight_totals
+    if layer.partials is not None:
+        active = operand(rectify(normalize(x, layer.into.activation, scale, shift), layer.into.activation), MATH)
+        new_totals = ()
+        for i in tl.static_range(len(panels)):
+            new_totals += (multiply(active, gradients[i], weight_totals[i], MATH),)
+    back = tl.zeros(x.shape, tl.float32)
+    for i in tl.static_range(len(panels)):
+        back = multiply(weights[i], tl.trans(gradients[i]), back, MATH)
+    mine = pixel[None, :] < pixels
+    back, share = through_activation(layer.into, back, x, scale, shift, pixel[None, :], owned[:, None], mine)
+    return share, (new_totals, plain_sum + add_up(back, 1), weighted_sum + add_up(back * (x.to(tl.float32) - mean), 1))
+
+
+@triton.jit
+def store_totals(layer, totals, owned, panels):
+    weight_totals, plain_sum, weighted_sum = totals
+    channels = layer.into.channels
+    if layer.partials is not None:
+        for i in tl.static_range(len(panels)):
+            store_partial(
+                layer.partials, weight_totals[i], owned[:, None], channels, panels[i][None, :], count_columns(layer)
+            )
+    if layer.into.sums is not None:
+        store_pairs(layer.into.sums, tl.program_id(1), owned, channels, plain_sum, weighted_sum)
+
+
+@triton.jit
+def conv_backward(
+    order, layers, pixels,
+    PIXELS: tl.constexpr, CHANNELS: tl.constexpr, PANELS: tl.constexpr, DEPTH: tl.constexpr, LAST_DEPTH: tl.constexpr,
+    MATH: tl.constexpr,
+):  # fmt: skip
+    """Program (i, j) owns block i of the channels, in every layer, and every j-th tile of pixels.
+
+    Records are never given a local name, which would turn their compile-time fields into run-time values.
+    Tiles are [channels, pixels]. Each of the PANELS has DEPTH columns, but for the last.
     """
     await_inputs(order)
-    channels, before = into.channels, into.activation
-    columns = gradient.TAP_ROWS * gradient.TAP_COLUMNS * gradient.rows.channels
     owned = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS)
-    channel = owned[:, None]
-    scale, shift = coefficient(before, 0, owned, 1), coefficient(before, 1, owned, 1)
-    mean = coefficient(before, 2, owned, 1)
-    weight += channel * columns
-    head = tl.arange(0, HEAD)[None, :]
-    head_weight = tl.load(weight + head, (channel < channels) & (head < columns), 0.0)
-    head_total = tl.zeros((CHANNELS, HEAD), tl.float32)
-    if TAIL > 0:
-        tail = HEAD + tl.arange(0, TAIL)[None, :]
-        tail_weight = tl.load(weight + tail, (channel < channels) & (tail < columns), 0.0)
-        tail_total = tl.zeros((CHANNELS, TAIL), tl.float32)
-    plain_sum, weighted_sum = tl.zeros((CHANNELS,), tl.float32), tl.zeros((CHANNELS,), tl.float32)
+    panels = ()
+    for panel in tl.static_range(PANELS):
+        panels += (panel * DEPTH + tl.arange(0, DEPTH if panel < PANELS - 1 else LAST_DEPTH),)
+    constants = [load_constants(layer, owned, panels) for layer in layers]
+    totals = [zero_totals(owned, panels) for layer in layers]
     tiles = (pixels + PIXELS - 1) // PIXELS
-    for tile in tl.range(tl.program_id(1), tiles, tl.num_programs(1), num_stages=PREFETCH):
+    channel = owned[:, None]
+    next_x = load_input_tile(order, layers[0].into.x, tl.program_id(1), channel, pixels, PIXELS)
+    for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         pixel = in_order(order, tile, tiles) * PIXELS + tl.arange(0, PIXELS)
         mine = pixel[None, :] < pixels
-        x = load_rows(into.x, pixel[None, :], channel, mine).to(tl.float32)
-        head_gradient = load_columns(gradient, pixel[:, None], head, pixels, MATH)
-        back = multiply(head_weight, tl.trans(head_gradient), None, MATH)
-        if TAIL > 0:
-            tail_gradient = load_columns(gradient, pixel[:, None], tail, pixels, MATH)
-            back = multiply(tail_weight, tl.trans(tail_gradient), back, MATH)
-        if partials is not None:
-            active = operand(rectify(normalize(x, before, scale, shift), before), MATH)
-            head_total = multiply(active, head_gradient, head_total, MATH)
-            if TAIL > 0:
-                tail_total = multiply(active, tail_gradient, tail_total, MATH)
-        plain, weighted = send_back(into, back, x, scale, shift, mean, pixel[None, :], channel, mine)
-        plain_sum += add_up(plain, 1)
-        weighted_sum += add_up(weighted, 1)
-    if partials is not None:
-        store_partial(partials, head_total, channel, channels, head, columns)
-        if TAIL > 0:
-            store_partial(partials, tail_total, channel, channels, tail, columns)
-    if into.sums is not None:
-        store_pairs(into.sums, tl.program_id(1), owned, channels, plain_sum, weighted_sum)
+        x = as_accumulator(next_x)
+        # Triton pipelines only the gradients' loads. These two are issued early, so that the products hide them.
+        result = None
+        if layers[0].into.ACCUMULATE:
+            result = load_rows(layers[0].into.rows, pixel[None, :], channel, mine)
+        new_totals = ()
+        for i in tl.static_range(len(layers)):
+            if i == len(layers) - 1:
+                next_x = load_input_tile(order, layers[0].into.x, tile + tl.num_programs(1), channel, pixels, PIXELS)
+            share, own_totals = layer_backward(
+                layers[i], constants[i], totals[i], x, pixel, owned, panels, pixels, MATH
+            )
+            new_totals += (own_totals,)
+            if layers[0].into.rows.data is not None:
+                if result is not None:
+                    share += result.to(tl.float32)
+                result = share.to(layers[0].into.rows.data.dtype.element_ty)  # which halves its registers
+        totals = new_totals
+        if result is not None:
+            store_rows(layers[0].into.rows, result, pixel[None, :], channel, mine)
+    for i in tl.static_range(len(layers)):
+        store_totals(layers[i], totals[i], owned, panels)
 
 
-MOST_ROW_BYTES = 576  # of the filter's columns for one input channel
-#: Pixels, channels, no depth, warps, stages, waves and prefetch.
-TILES = [
-    Tiles(64, 64, 0, 4, 2, 2, True),
-    Tiles(64, 64, 0, 4, 3, 2),
-    Tiles(32, 64, 0, 4, 3, 3),
-    Tiles(32, 64, 0, 4, 3, 2, True),
-    Tiles(64, 128, 0, 8, 2, 1, True),
-    Tiles(64, 128, 0, 8, 3, 1),
-    Tiles(32, 128, 0, 8, 4, 1, True),
-]
+class LayerArguments(NamedTuple):
+    gradient: Windows
+    correction: CorrectionPrologue
+    weight: Any  # [channels, taps, outputs]
+    into: GradientEpilogue
+    partials: Any
 
 
-def split_columns(columns: int) -> tuple[int, int]:
-    """Two powers of two, the second perhaps zero, that cover `columns` with little to spare."""
-    head = max(16, previous_power_of_two(columns))
-    tail = power_of_two(columns - head, head) if columns > head else 0
-    return (2 * head, 0) if tail == head else (head, tail)
+def fixed_width(gradient: Windows) -> Windows:
+    """With its channels as a compile-time constant. A model has few such widths, and it frees many registers."""
+    return gradient._replace(rows=gradient.rows._replace(channels=tl.constexpr(int(gradient.rows.channels))))
+
+
+#: Each warp keeps 16 channels of every layer's weight gradient. So many columns of those fill its registers.
+MOST_COLUMNS = 288
+CHANNELS_PER_WARP = 16
+WARPS_PER_PROCESSOR = 8  # each has all the registers that a thread can have
+
+
+def panels_of(columns: int, depth: int) -> tuple[int, int]:
+    """How many panels cover the columns, and the depth of the last."""
+    count = ceil_div(columns, depth)
+    return count, power_of_two(columns - (count - 1) * depth, depth)
+
+
+def padded_columns(columns: int, depth: int = 64) -> int:
+    count, last_depth = panels_of(columns, depth)
+    return (count - 1) * depth + last_depth
+
+
+def fits(layers: int, columns: int, math: str) -> bool:
+    """Whether the kernel takes so many layers, each with so many taps times outputs."""
+    halves = operand_type(math).itemsize // 2  # a float32 weight needs twice the shared memory
+    return math not in FULL_PRECISION and layers * padded_columns(columns) * halves <= MOST_COLUMNS
+
+
+def depth_of(conv: ConvBackwardProblem[Spec], chip: Chip) -> int:
+    """wgmma wants long panels. For mma.sync they are as long as leaves registers for operands and addresses."""
+    filter = conv.filter
+    if not chip.operands_in_registers:
+        return 256
+    if filter.size > 1:
+        return 32
+    return 128 if filter.outputs <= 128 and filter.inputs > 32 else 64
+
+
+def columns_of(group: GroupProblem[Spec], chip: Chip) -> int:
+    conv = group.convs[0]
+    return len(group.convs) * padded_columns(conv.filter.size**2 * conv.filter.outputs, depth_of(conv, chip))
+
+
+def shared_bytes(group: GroupProblem[Spec], count: int, channels: int, chip: Chip) -> tuple[int, int]:
+    """For one tile of the gradients, and for the weights."""
+    conv, columns = group.convs[0], columns_of(group, chip)
+    tensors = 2 if conv.correction else 1
+    return count * columns * tensors * conv.gradient.dtype.itemsize, channels * columns * operand_type(
+        conv.math
+    ).itemsize
+
+
+def tiles_of(group: GroupProblem[Spec], count: int, channels: int, stages: int, chip: Chip) -> Tiles:
+    warps = channels // CHANNELS_PER_WARP
+    tiles = Tiles(count, channels, depth_of(group.convs[0], chip), warps, stages, waves=WARPS_PER_PROCESSOR // warps)
+    stage_bytes, weight_bytes = shared_bytes(group, count, channels, chip)
+    return tiles.within(chip, stage_bytes, weight_bytes - stage_bytes)  # there is one buffer fewer than stages
+
+
+def channels_by_rule(group: GroupProblem[Spec], chip: Chip) -> int:
+    """Each block of channels loads the whole gradient, so narrow blocks must save enough padding to pay for that."""
+    conv = group.convs[0]
+    channels = conv.filter.inputs
+    if channels <= 64:
+        return power_of_two(channels, 64, least=32)
+    overhead = 1.4 if conv.correction else 1.1
+    two_fit = 2 * (sum(shared_bytes(group, 32, 64, chip)) + SPARE_SHARED_BYTES) <= chip.shared_memory
+    return 64 if two_fit and overhead * ceil_div(channels, 64) < 2 * ceil_div(channels, 128) else 128
+
+
+def pixels_by_rule(group: GroupProblem[Spec], chip: Chip) -> int:
+    """The most that spill no registers."""
+    conv, layers, columns = group.convs[0], len(group.convs), columns_of(group, chip)
+    assert conv.into.x is not None
+    is_transition = conv.filter.size == 1 and columns > 128 and not conv.into.accumulate
+    if is_transition or conv.into.x.dtype.itemsize > 2 or layers > 2 or (layers > 1 and conv.correction):
+        return 16
+    return 64 if not chip.operands_in_registers and columns <= 128 and conv.filter.inputs > 32 else 32
+
+
+def group_configurations(group: GroupProblem[Spec], chip: Chip) -> list[Tiles]:
+    conv, layers = group.convs[0], len(group.convs)
+    filter = conv.filter
+    if not conv.wants_input or conv.into.x is None or filter.reads_image:
+        return []
+    if not fits(layers, filter.size**2 * filter.outputs, conv.math) or (filter.size > 1 and conv.correction):
+        return []
+    if chip.interpreted:
+        count = power_of_two(conv.gradient.pixels, INTERPRETER_ELEMENTS // 512)
+        return [Tiles(count, power_of_two(filter.inputs, 512), depth=256)]
+    shapes = [(pixels_by_rule(group, chip), channels_by_rule(group, chip), 2)]
+    for channels in sorted({power_of_two(filter.inputs, most, least=32) for most in (64, 128)}):
+        shapes += [(16, channels, 3), (32, channels, 2), (32, channels, 3)]
+        shapes += [(64, channels, 2)] if columns_of(group, chip) <= 128 and channels >= 64 else []
+    return [tiles_of(group, *shape, chip) for shape in shapes]
 
 
 def configurations(problem: ConvBackwardProblem[Spec], chip: Chip) -> list[Tiles]:
-    filter, x, gradient = problem.filter, problem.into.x, problem.gradient
-    if problem.correction or not problem.wants_input or x is None or filter.reads_image:
-        return []
-    columns, itemsize = sum(split_columns(filter.size**2 * filter.outputs)), operand_type(problem.math).itemsize
-    if problem.math in FULL_PRECISION or columns * itemsize > MOST_ROW_BYTES:
-        return []
-    if chip.interpreted:
-        channels = power_of_two(filter.inputs, 512)
-        return [Tiles(power_of_two(gradient.pixels, INTERPRETER_ELEMENTS // max(channels, columns)), channels)]
-
-    if problem.math == "tf32":
-        by_rule = Tiles(32, 128 if filter.inputs > 64 else 64, warps=8, stages=3)
-    elif columns > 192:
-        by_rule = Tiles(64, 128, warps=8, stages=2, prefetch=True)
-    else:
-        by_rule = Tiles(64, 64, warps=4, stages=2, waves=2, prefetch=True)
-    if chip.shared_memory < 200_000:
-        by_rule = by_rule._replace(pixels=32, channels=64)
-
-    def fitted(tiles: Tiles) -> Tiles:
-        stage_bytes = tiles.pixels * (columns * gradient.dtype.itemsize + tiles.channels * x.dtype.itemsize)
-        return tiles.within(chip, stage_bytes, fixed_bytes=tiles.channels * (columns + 2 * tiles.pixels) * itemsize)
-
-    return [fitted(tiles) for tiles in [by_rule, *TILES]]
+    return group_configurations(GroupProblem((problem,)), chip)
 
 
-def record(builder: Builder, conv: ConvBackwardProblem, tiles: Tiles) -> Tensor | None:
-    filter, count = conv.filter, pixels(conv.gradient.shape)
+def record_group(builder: Builder, group: GroupProblem, tiles: Tiles) -> list[Tensor | None]:
+    first = group.convs[0]
+    filter, count = first.filter, pixels(first.gradient.shape)
     across = ceil_div(filter.inputs, tiles.channels)
     splits = tiles.weight_splits(count, across, builder.chip)
-    layout = filters.backward_layout(filter.weight)
-    partials = builder.weight_partials(conv.weight_gradient, filters.backward_layout, splits)
-    sums = builder.sums(conv.into, splits)
-    head, tail = split_columns(filter.size**2 * filter.outputs)
+    layers = tuple(
+        LayerArguments(
+            fixed_width(windows(conv.gradient, filter.size)),
+            correction_prologue(conv.correction),
+            weight=builder.packed(conv.filter.weight, filters.backward_layout(conv.filter.weight), conv.math),
+            into=gradient_epilogue(conv.into, builder.sums(conv.into, splits)),
+            partials=builder.weight_partials(conv.weight_gradient, filters.backward_layout, splits),
+        )
+        for conv in group.convs
+    )
+    panels, last_depth = panels_of(filter.size**2 * filter.outputs, tiles.depth)
     launch_pass(
         builder,
         conv_backward,
         (across, splits),
         tiles,
-        gradient=windows(conv.gradient, filter.size),
-        weight=builder.packed(filter.weight, layout, conv.math),
-        into=gradient_epilogue(conv.into, sums),
-        partials=partials,
+        layers=layers,
         pixels=count,
-        HEAD=head,
-        TAIL=tail,
-        PREFETCH=tiles.stages if tiles.prefetch else None,
-        MATH=conv.math,
+        PANELS=panels,
+        DEPTH=tiles.depth,
+        LAST_DEPTH=last_depth,
+        MATH=first.math,
     )
-    return sums
+    return [layer.into.sums for layer in layers]
+
+
+def record(builder: Builder, conv: ConvBackwardProblem, tiles: Tiles) -> Tensor | None:
+    return record_group(builder, GroupProblem((conv,)), tiles)[0]

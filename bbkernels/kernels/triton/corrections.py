@@ -27,8 +27,8 @@ def load_terms(correction, channel, channels):
     """The slopes and offsets of a vector of channels. Without a correction they go unused."""
     slope, offset = tl.zeros(channel.shape, tl.float32), tl.zeros(channel.shape, tl.float32)
     if correction.terms is not None:
-        slope = tl.load(correction.terms + 2 * channel, channel < channels, 0.0)
-        offset = tl.load(correction.terms + 2 * channel + 1, channel < channels, 0.0)
+        pairs = tl.load(correction.terms + (2 * channel[:, None] + tl.arange(0, 2)), (channel < channels)[:, None], 0.0)
+        slope, offset = tl.split(pairs)
     return slope, offset
 
 

@@ -59,16 +59,23 @@ def load_input(into, pixel, channel, mine):
 
 
 @triton.jit
-def send_back(into, gradient, x, scale, shift, mean, pixel, channel, mine):
-    """Take `gradient` through the activation of `x`. Returns the terms of BN's two sums."""
+def through_activation(into, gradient, x, scale, shift, pixel, channel, mine):
+    """The gradient of the activation of `x` after the ReLU's mask, and then after the norm's scale."""
     if into.addend.data is not None:
         gradient += load_rows(into.addend, pixel, channel, mine).to(tl.float32)
     if into.activation.RELU:
         gradient = tl.where(normalize(x, into.activation, scale, shift) <= 0, 0.0, gradient)
+    scaled = gradient
+    if into.activation.affine is not None:
+        scaled = gradient * scale
+    return gradient, scaled
+
+
+@triton.jit
+def send_back(into, gradient, x, scale, shift, mean, pixel, channel, mine):
+    """Take `gradient` through the activation of `x`, and store it. Returns the terms of BN's two sums."""
+    gradient, scaled = through_activation(into, gradient, x, scale, shift, pixel, channel, mine)
     if into.rows.data is not None:
-        scaled = gradient
-        if into.activation.affine is not None:
-            scaled = gradient * scale
         if into.ACCUMULATE:
             scaled += load_rows(into.rows, pixel, channel, mine).to(tl.float32)
         store_rows(into.rows, scaled, pixel, channel, mine)

@@ -187,7 +187,7 @@ def configurations(problem: FinishProblem[Spec], chip: Chip) -> list[Options]:
         of_norm = power_of_two(problem.norm_rows, 64, least=1), power_of_two(channels, 4096, least=1)
         of_gradient = elementwise_tiles(then.out.pixels, then.out.channels, chip)[0][:2] if then else (0, 0)
         return [Options(*of_norm, 1, power_of_two(size, INTERPRETER_ELEMENTS), 4, *of_gradient, waves=1)]
-    of_norm = (1024, 2) if problem.norm_rows > 256 else (256, 4)
+    of_norm = (1024, 2) if problem.norm_rows > 256 and not then else (256, 4)
     of_weight = (16, 64) if problem.weight_rows > 32 else (4, 256)
     if then:
         width = power_of_two(then.out.channels, 64, least=8)

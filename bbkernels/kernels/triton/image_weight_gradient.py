@@ -15,14 +15,14 @@ from ..builder import Builder
 from ..chip import Chip
 from ..operands import Activation, Unpooled, packed_channels, pixels
 from ..problems import ImageWeightGradientProblem
-from ..sizes import ceil_div
+from ..sizes import ceil_div, power_of_two
 from ..specs import Spec, operand_type
 from .arguments import AffineRelu, Rows, affine_relu, correction_prologue, image_windows, rows
 from .corrections import corrected, load_terms, rounded
 from .launch import launch_pass
 from .pack_image import packed_image
 from .prologues import await_inputs, coefficient, in_order, load_rows, multiply, operand, place
-from .tiles import Tiles
+from .tiles import FULL_PRECISION, Tiles
 from .unpool import collect_wins
 from .weight_gradient import load_columns, store_partial, tiles_for
 
@@ -93,8 +93,13 @@ def configurations(problem: ImageWeightGradientProblem[Spec], chip: Chip) -> lis
     listed = tiles_for(pixels(problem.shape), gradient.channels, columns_of(problem), *itemsizes, problem.math, chip)
     if chip.interpreted or not (pooled or problem.correction):
         return listed
-    # The prologue needs registers, which twice the warps have.
-    return [tiles._replace(pixels=min(tiles.pixels, 32), warps=8) for tiles in listed]
+    # The prologue needs registers. Every block of columns repeats it, so the first tiles take them all.
+    listed = [tiles._replace(pixels=max(16, tiles.pixels // 2)) for tiles in listed]
+    if problem.math in FULL_PRECISION:
+        return listed
+    first, depth = listed[0], power_of_two(columns_of(problem), 256)
+    warps = 4 if first.channels * depth <= 64 * 256 else 8
+    return [first._replace(pixels=16, depth=depth, warps=warps, stages=3, waves=8 // warps), *listed]
 
 
 def record(builder: Builder, conv: ImageWeightGradientProblem, tiles: Tiles) -> None:

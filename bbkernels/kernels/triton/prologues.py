@@ -150,3 +150,14 @@ def multiply(left, right, total, MATH: tl.constexpr):
     return tl.dot(
         left, right, total, input_precision="ieee" if MATH == "fp32" else MATH if MATH == "tf32x3" else "tf32"
     )
+
+
+@triton.jit
+def as_accumulator(tile):
+    """The same values, laid out among the threads as a product's result is.
+
+    For a tile that is both an operand and part of an epilogue. Triton would otherwise bring it through shared memory
+    once for each use, unswizzled. Adding it to a product of zeros makes Triton convert it once, for one MMA step.
+    """
+    left, right = tl.zeros((tile.shape[0], 16), tl.float16), tl.zeros((16, tile.shape[1]), tl.float16)
+    return tl.dot(left, right, tile.to(tl.float32)).to(tile.dtype)

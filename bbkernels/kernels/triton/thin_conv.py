@@ -75,7 +75,11 @@ def configurations(problem: ConvProblem[Spec] | InputGradientProblem[Spec], chip
         return [interpreter_tiles(gemm.pixels, gemm.outputs, gemm.inputs)]
     if gemm.math in FULL_PRECISION:
         return []
-    if gemm.activated:
+    if gemm.activated and chip.operands_in_registers:
+        # Every warp reads the whole filter from shared memory, so it takes as many pixels as its registers allow.
+        tall = gemm.outputs <= 32 and gemm.pixels >= 256 * chip.processors
+        by_rule = Tiles(128 if tall else 64, MOST_OUTPUTS, (64 if tall else 128) // gemm.itemsize, warps=4, stages=3)
+    elif gemm.activated:
         by_rule = Tiles(64, MOST_OUTPUTS, 256 // gemm.itemsize, warps=4, stages=2)
     else:
         by_rule = Tiles(128, MOST_OUTPUTS, 64, warps=8, stages=6 // gemm.itemsize)

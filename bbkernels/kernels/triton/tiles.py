@@ -22,7 +22,6 @@ class Tiles(NamedTuple):
     warps: int = 4
     stages: int = 1
     waves: int = 1  # programs per processor, in kernels that loop over pixels
-    prefetch: bool = False  # pipeline the loads that feed no product too
 
     def within(self, chip: Chip, stage_bytes: int, fixed_bytes: int = 0) -> "Tiles":
         """With no more pipeline stages than fit the chip."""

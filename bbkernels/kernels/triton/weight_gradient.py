@@ -103,6 +103,8 @@ def tiles_for(
         return tiles.within(chip, stage_bytes, fixed_bytes=height * (width + depth) * itemsize)
 
     by_rule = Tiles(64, 128, 256 if channels <= 64 and itemsize == 2 else 128, warps=4, stages=3, waves=2)
+    if fitted(by_rule).stages == 1:  # on a chip with little shared memory
+        by_rule = by_rule._replace(pixels=32)
     return [fitted(tiles) for tiles in [by_rule, *TILES]]
 
 
