@@ -24,6 +24,7 @@ def assert_accelerates(model, x, runs):
     original, weights = trained(model), list(model.parameters())
     twin = copy.deepcopy(original)
     assert bbkernels.accelerate(bbkernels.accelerate(model)) is model
+    assert all(isinstance(a, type(b)) for a, b in zip(model.modules(), twin.modules(), strict=True))
     assert list(model.state_dict()) == list(twin.state_dict())
     assert all(a is b for a, b in zip(model.parameters(), weights, strict=True))
     model = pickle.loads(pickle.dumps(model))
@@ -108,6 +109,7 @@ def test_monai_with_its_meta_tensors():
     x = monai.data.MetaTensor(randn(2, 1, 32, 32), meta={"patient": 7})
     assert len(fused_runs(model, x)) == 5
     assert model(x).meta["patient"] == 7
+    assert fused_runs(model.features.denseblock1[:1], randn(2, 16, 4, 4)) == ["dense block"]
     dropped = model.features[:5](x)[:, 16:].as_tensor() == 0
     assert dropped.any() and torch.equal(dropped.any((2, 3)), dropped.all((2, 3)))
 
@@ -118,6 +120,15 @@ def test_torchxrayvision():
 
     model = xrv.models.DenseNet(8, (2, 2), 16, num_classes=5)
     assert_accelerates(model, (randn(2, 1, 32, 32) * 300).clamp(-1024, 1024), runs=5)
+
+
+@third_party
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+def test_a_segmentation_decoder():
+    from segmentation_models_pytorch.decoders.unet.decoder import UnetCenterBlock
+
+    assert_accelerates(block := UnetCenterBlock(8, 16), x := randn(2, 8, 8, 8), runs=2)
+    assert_close(torch.jit.script(block.eval())(x), block(x))
 
 
 def assert_same_function(model, inputs, call, least_runs, mode="strict"):
@@ -145,9 +156,9 @@ def test_ssds_backbone():
 
 
 @third_party
-@pytest.mark.parametrize(("encoder", "runs"), [("densenet121", 4), ("vgg11", 0)])
+@pytest.mark.parametrize(("encoder", "runs"), [("densenet121", 14), ("vgg11", 10)])
 def test_segmentation_models(encoder, runs):
-    """Its VGG encoder calls the layers one by one, which leaves nothing to fuse."""
+    """Its VGG encoder calls the layers one by one, which leaves only the decoder to fuse."""
     import segmentation_models_pytorch as smp
 
     x = randn(1, 3, 64, 64)

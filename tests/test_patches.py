@@ -1,5 +1,6 @@
 """Code that changes what a layer computes is obeyed, wherever and whenever it is put."""
 
+import copy
 import functools
 import subprocess
 import sys
@@ -86,6 +87,40 @@ def test_accelerate_keeps_a_patch_of_another_packages_class(owner, name, monkeyp
         assert_close(bbkernels.accelerate(model)(x), expected)
         if owner is nn.ReLU:  # which does not reach torchvision's last ReLU, a function
             assert_close(ours(x), expected)
+
+
+@pytest.mark.parametrize("name", ["forward", "__call__"])
+@pytest.mark.parametrize("owner", [densenet._DenseBlock, densenet._Transition])
+def test_a_patch_after_accelerate_reaches_the_model(owner, name, monkeypatch):
+    twin, x = tiny_densenet(torchvision.models), randn(1, 3, 8, 8)
+    model = bbkernels.accelerate(copy.deepcopy(twin))
+    before = model(x)
+    with monkeypatch.context() as patch, bbkernels.fusion("auto"):
+        patch.setattr(owner, name, halved(getattr(owner, name)))
+        assert_close(model(x), twin(x))
+        assert not torch.allclose(model(x), before, atol=1e-3)
+    assert torch.equal(model(x), before)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_patch_of_a_subclass_is_named_and_obeyed_until_it_is_undone(nested):
+    class Unit(nn.Sequential):
+        pass
+
+    unit, x = Unit(*conv_relu()), small_image()
+    model = bbkernels.accelerate(nn.Sequential(unit) if nested else unit)
+    extractor = bbkernels.FeatureExtractor(model, ["0.1" if nested else "1"])
+    before, forward = model(x), Unit.forward
+    Unit.forward = halved(forward)
+    with pytest.raises(bbkernels.FusionError, match=r"Unit\.forward has been replaced"):
+        model(x)
+    with pytest.raises(ValueError, match="forward has been replaced"):
+        extractor(x)
+    with bbkernels.fusion("auto"):
+        assert_close(model(x), before / 2)
+        assert "Unit.forward has been replaced" in str(bbkernels.explain(model, x))
+    Unit.forward = forward
+    assert bbkernels.explain(model, x).fused
 
 
 def test_guided_backpropagation(monkeypatch):

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from .acceleration import would_change
-from .known import CONV
+from .known import CONV, STANDS_FOR
 from .reader import Reader
 from .runs import why_not_configured
+from .stock import why_not_stock
 
 NO_KERNEL = "nothing, short of changing the layer: no kernel takes it"
 IN_A_SEQUENCE = "put it with its BN and ReLU in a bbkernels.nn.FusedSequential, and call that whole"
@@ -41,6 +42,9 @@ def why_outside(callers: Sequence[nn.Module], weight: Tensor) -> tuple[str, str]
         return "it is not called through a stock nn.Conv2d", f"make it an nn.Conv2d, {IN_A_SEQUENCE}"
     if reason := why_not_configured(CONV, "it", callers[0], Reader()):
         return reason, NO_KERNEL
+    for container in callers[1:4]:
+        if getattr(container, STANDS_FOR, None) and (reason := why_not_stock(type(container))):
+            return reason, advice_for_run(reason)
     if any(map(would_change, callers[1:3])):
         return "its container is not one of ours", "call bbkernels.accelerate(model)"
     return "it is called by itself, outside a container that we fuse", IN_A_SEQUENCE

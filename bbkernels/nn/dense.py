@@ -1,12 +1,17 @@
 """Dense blocks. Their layers' own `forward` is the stock path; a block fuses them all at once."""
 
+from collections import OrderedDict
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import private
 from . import dispatch
+from .patched import call_patched
 from .recompute import can_recompute, recomputed
+from .stock import keeps_forward
 
 
 class PlainLayer(nn.Module):
@@ -69,6 +74,8 @@ class DenseBlock(nn.ModuleDict):
         bottleneck: whether a layer narrows by a 1x1 convolution first.
     """
 
+    _stands_for = None  # but for the classes that `accelerate` derives from this one
+
     def __init__(
         self,
         num_layers: int,
@@ -101,7 +108,9 @@ class DenseBlock(nn.ModuleDict):
         return torch.cat(features, 1)
 
     def forward(self, init_features: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
+        if not torch.jit.is_scripting():
+            if self._stands_for is not None and not keeps_forward(self._stands_for):
+                return call_patched(self, init_features)
             if not dispatch.bypassed(init_features):
                 return dispatch.run_block(self, init_features, concatenates=False)
         return self.stock_forward(init_features)
@@ -110,6 +119,13 @@ class DenseBlock(nn.ModuleDict):
 class SequentialDenseBlock(nn.Sequential):
     """What `accelerate` makes of a block whose layers do their own concatenation."""
 
+    _stands_for = nn.Sequential
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):  # a derived class's constructor takes sizes, not layers
+            return SequentialDenseBlock(OrderedDict(private.children_of(self)[index]))
+        return super().__getitem__(index)
+
     def stock_forward(self, input: Tensor) -> Tensor:
         for layer in self:
             input = layer(input)
@@ -117,8 +133,8 @@ class SequentialDenseBlock(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         if not torch.jit.is_scripting():
-            if dispatch.sequential_is_replaced(self, input):
-                return nn.Sequential.forward(self, input)
+            if not keeps_forward(self._stands_for):
+                return call_patched(self, input)
             if not dispatch.bypassed(input):
                 return dispatch.run_block(self, input, concatenates=True)
         return self.stock_forward(input)

@@ -45,7 +45,7 @@ class Known:
     """
 
     kind: str
-    becomes: str | None = None  # the class in bbkernels.nn that `accelerate` gives it
+    becomes: str | None = None  # the class in bbkernels.nn from which `accelerate` derives its new one
     calls: tuple[str, ...] = ()
     recompute: str | None = None  # the attribute that asks to trade time for memory
     concatenates: bool = False  # the layer, rather than its block, joins old and new features
@@ -119,9 +119,39 @@ WRAPPING_TENSORS = (
     "torchvision.tv_tensors._tv_tensor.TVTensor",
 )
 UNKNOWN = Known("unknown")
+#: The `__module__` of the classes that `accelerate` makes.
+DERIVED_MODULE = "bbkernels.nn.derived"
+#: The class attribute in which a container of ours names the class whose `forward` it stands for.
+STANDS_FOR = "_stands_for"
+#: What a call of an `nn.Sequential` runs, besides `forward`.
+SEQUENTIAL_METHODS = ("__call__", private.CALL_IMPLEMENTATION, "__iter__")
+
+
+def qualified_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def changes_the_call(base: type) -> bool:
+    """A `forward` counts only if the class was written with it. A patch may be undone, so `stock.py` judges that."""
+    members = vars(base)
+    has_forward = getattr(members.get("forward"), "__qualname__", None) == f"{base.__qualname__}.forward"
+    return has_forward or any(name in members for name in SEQUENTIAL_METHODS)
+
+
+@private.constant_when_compiled
+def listed_as(kind: type) -> str:
+    """For a class that is not in KNOWN, the name of one that computes the same, or else an empty string."""
+    if kind.__module__ == DERIVED_MODULE:
+        return qualified_name(kind.__bases__[0])
+    # PyTorch's own subclasses are markers, which quantization and FSDP look up by their exact class.
+    if not issubclass(kind, nn.Sequential) or kind.__module__.startswith("torch."):
+        return ""
+    added = [base for base in kind.__mro__ if base not in nn.Sequential.__mro__]
+    return "" if any(map(changes_the_call, added)) else qualified_name(nn.Sequential)
 
 
 def known(kind: type) -> Known:
     if kind.__module__.startswith("bbkernels.models."):
         return CLASSIFIER
-    return KNOWN.get(f"{kind.__module__}.{kind.__name__}", UNKNOWN)
+    name = qualified_name(kind)
+    return KNOWN[name] if name in KNOWN else KNOWN.get(listed_as(kind), UNKNOWN)

@@ -8,6 +8,8 @@ from torch import nn
 
 from .. import private
 from . import dispatch
+from .patched import call_patched
+from .stock import keeps_forward
 
 
 class FusedSequential(nn.Sequential):
@@ -17,10 +19,12 @@ class FusedSequential(nn.Sequential):
         *args: the modules in the order of their calls, or one `OrderedDict` that names them.
     """
 
+    _stands_for = nn.Sequential
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not torch.jit.is_scripting():
-            if dispatch.sequential_is_replaced(self, input):
-                return nn.Sequential.forward(self, input)
+            if not keeps_forward(self._stands_for):
+                return call_patched(self, input)
             if not dispatch.bypassed(input):
                 return dispatch.run_sequence(self, input)
         for module in self:

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from .. import private
-from .known import known
+from .known import STANDS_FOR, UNKNOWN, known
 
 
 def is_stock_function(function: Any, module: str, name: str) -> bool:
@@ -50,7 +50,9 @@ def judge(kind: type) -> tuple[list[str], list[tuple[Any, str]]]:
         (nn.Module, private.CALL_IMPLEMENTATION, private.CALL_IMPLEMENTATION),
     ]
     methods += [(kind, name, name) for name in entry.methods]
-    if issubclass(kind, nn.Sequential):  # a container of ours stands for it
+    if original := getattr(kind, STANDS_FOR, None):
+        methods.append((original, "forward", "forward"))
+    elif issubclass(kind, nn.Sequential):  # its own forward may call this one
         methods.append((nn.Sequential, "forward", "forward"))
     # Some releases of a package lack a helper.
     methods = [(owner, name, first) for owner, name, first in methods if hasattr(owner, name)]
@@ -114,11 +116,17 @@ _stock_forwards: dict[type, Any] = {}
 
 
 @private.constant_when_compiled
-def has_stock_forward(kind: Any) -> bool:
-    """A quicker test, for a container whose children are judged apart."""
+def keeps_forward(kind: Any) -> bool:
+    """Whether this one method is as its package wrote it. Containers ask on every call."""
     if _stock_forwards.get(kind) is kind.forward:
         return True
-    if not is_stock_method(kind, "forward", "forward"):
+    if known(kind) is UNKNOWN or not is_stock_method(kind, "forward", "forward"):
         return False
     _stock_forwards[kind] = kind.forward
     return True
+
+
+@private.constant_when_compiled
+def has_stock_forward(kind: type) -> bool:
+    """A quicker test than `why_not_stock`, for a container whose children are judged apart."""
+    return keeps_forward(kind) and keeps_forward(getattr(kind, STANDS_FOR, None) or kind)
