@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import DEVICE, randn, small_densenet
+from test_score_map import narrow_vgg
 
 import bbkernels
 
@@ -39,6 +40,21 @@ def test_perceptual_loss():
     widths = [layer for stage in ([8] * 2, [8] * 2, [8] * 3, [8] * 3, [8] * 3) for layer in (*stage, "M")]
     losses = example("perceptual_loss")["recover"](bbkernels.make_layers(widths).to(DEVICE), randn(1, 3, 16, 16), 5)
     assert losses[-1] < losses[0]
+
+
+def test_dense_evaluation_averages_over_positions_flips_and_scales(monkeypatch):
+    model, photos, maps = narrow_vgg(), randn(1, 3, 70, 80), []
+
+    def score_map(x):
+        maps.append((x, bbkernels.VGG.score_map(model, x)))
+        return maps[-1][1]
+
+    monkeypatch.setattr(model, "score_map", score_map)
+    with bbkernels.fusion("off"):  # the interpreter is slow on images of this size
+        probabilities = example("dense_evaluation")["probabilities"](model, photos, (224, 280))
+    assert [x.shape[2:] for x, _ in maps] == [(224, 256)] * 2 + [(280, 320)] * 2
+    assert torch.equal(maps[1][0], maps[0][0].flip(3))
+    torch.testing.assert_close(probabilities, sum(scores.mean((2, 3)).softmax(1) for _, scores in maps) / 4)
 
 
 def test_fine_tuning_leaves_the_norms_alone():

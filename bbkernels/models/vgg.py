@@ -10,10 +10,11 @@ from ..nn import FusedSequential, dispatch
 from ..nn.obstacles import why_intercepted
 from ..nn.reader import Reader
 from ..nn.runs import square, why_not_plain
+from . import windows
 from .docstrings import inherit_args
 from .weights import Checkpoint, Weights, count_classes
 
-#: A layer is a number of 3x3 filters, a pair of filters and size, or "M" for a max pool.
+#: A layer is a number of 3x3 filters, a pair of filters and size, "M" for a max pool, or "LRN".
 Layer = int | tuple[int, int] | str
 WIDTHS = (64, 128, 256, 512, 512)
 #: The sizes of the filters in each stage, from the paper's table.
@@ -28,8 +29,11 @@ STAGES = {
 
 def configuration(letter: str) -> list[Layer]:
     """The layers in one column of the paper's table."""
+    if letter == "A-LRN":
+        first, *rest = configuration("A")
+        return [first, "LRN", *rest]
     if letter not in STAGES:
-        raise ValueError(f"cfg is {letter!r}; expected a list of layers or one of {', '.join(STAGES)}")
+        raise ValueError(f"cfg is {letter!r}; expected a list of layers or one of {', '.join(STAGES)}, A-LRN")
     layers: list[Layer] = []
     for width, sizes in zip(WIDTHS, STAGES[letter], strict=True):
         layers += [(width, int(size)) for size in sizes]
@@ -37,12 +41,20 @@ def configuration(letter: str) -> list[Layer]:
     return layers
 
 
+def local_response_norm() -> nn.LocalResponseNorm:
+    """With the constants of Krizhevsky et al. (2012, section 3.3), as in the paper."""
+    size = 5
+    # Their alpha multiplies the sum of the squares, and PyTorch's their mean.
+    return nn.LocalResponseNorm(size, alpha=1e-4 * size, beta=0.75, k=2.0)
+
+
 def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channels: int = 3) -> FusedSequential:
     """The `features` of a VGG.
 
     Args:
-        cfg: a letter of the paper's table, from "A" to "E", or a list like [64, "M", 128, (128, 1), "M"]. A number
-            is that many 3x3 filters, a pair is filters and their size, and "M" is a 2x2 max pool.
+        cfg: a column of the paper's table, "A" to "E" or "A-LRN", or a list like [64, "M", 128, (128, 1), "M"]. A
+            number is that many 3x3 filters, a pair is filters and their size, "M" is a 2x2 max pool, and "LRN" is
+            local response normalization.
         batch_norm: whether a BatchNorm2d follows each convolution.
         in_channels: channels of the image.
     """
@@ -53,8 +65,13 @@ def make_layers(cfg: Sequence[Layer] | str, batch_norm: bool = False, in_channel
         if layer == "M":
             layers.append(nn.MaxPool2d(kernel_size=2, stride=2))
             continue
+        if layer == "LRN":
+            layers.append(local_response_norm())
+            continue
         if isinstance(layer, str):
-            raise ValueError(f"cfg holds {layer!r}; expected 'M', a number of filters, or a pair of filters and size")
+            raise ValueError(
+                f"cfg holds {layer!r}; expected 'M', 'LRN', a number of filters, or a pair of filters and size"
+            )
         width, size = layer if isinstance(layer, tuple) else (layer, 3)
         layers.append(nn.Conv2d(in_channels, width, size, padding=size // 2))
         if batch_norm:
@@ -107,7 +124,24 @@ class VGG(nn.Module):
                 nn.init.zeros_(module.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        out: Tensor = self.classifier(torch.flatten(self._pooled(self.features(x)), 1))
+        return self._classify(self.features(x))
+
+    def score_map(self, x: Tensor) -> Tensor:
+        """Apply the classifier as convolutions over a whole image, and return [batch, classes, rows, columns].
+
+        There are `height // 32 - 6` rows and `width // 32 - 6` columns. At 224x224 the one position holds `model(x)`.
+
+        Args:
+            x: a batch of images, each at least 224 high and 224 wide.
+        """
+        windows.check_image(x)
+        windows.check_classifier(self.features, self.avgpool, self.classifier)
+        features = self.features(x)
+        windows.check_stride(x, features)
+        return windows.classify_windows(self._classify, features)
+
+    def _classify(self, features: Tensor) -> Tensor:
+        out: Tensor = self.classifier(torch.flatten(self._pooled(features), 1))
         return out
 
     def _pooled(self, x: Tensor) -> Tensor:
