@@ -59,6 +59,10 @@ DispatchMode: Any = _find("torch.utils._python_dispatch:TorchDispatchMode") or o
 tree_map = _find("torch.utils._pytree:tree_map")
 tree_leaves = _find("torch.utils._pytree:tree_leaves")
 _is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
+#: False during `autograd.grad` and `backward(inputs=...)`.
+backward_reaches_every_leaf = _find("torch.autograd:_is_checkpoint_valid")
+_will_execute = _find("torch._C:_will_engine_execute_node")
+_saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
 current_stream: Any = _find("torch._C:_cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
 _MODULE_CALL = nn.Module.__call__
 
@@ -85,6 +89,19 @@ def is_fx_tracing() -> bool:
 def is_transforming() -> bool:
     """Whether torch.func or forward-mode AD is at work."""
     return bool(functorch_is_active() or torch.autograd.forward_ad._current_level >= 0)
+
+
+def engine_needs(node: Any) -> bool:
+    """Whether the backward pass that is running has a use for the gradient that goes into a node of its graph."""
+    try:
+        return bool(_will_execute(node))
+    except RuntimeError:  # its answer for a leaf whose gradient `autograd.grad` is to return
+        return True
+
+
+def has_saved_tensors_hooks() -> bool:
+    """As under checkpointing and offloading."""
+    return _saved_tensors_hooks(False) is not None
 
 
 def has_global_hooks() -> bool:

@@ -239,7 +239,7 @@ def test_opcheck(x, calls):
     out, *rest = library.chain(x, tensors, text, None)
     described = text, library.describe_inputs(x, tensors), list(x.shape), list(x.stride())
     saved = library.backward_op(*described, x.device, fake=False).to_save([x, *tensors], [out, *rest])
-    torch.library.opcheck(library.chain_backward, (torch.randn_like(out), saved, *described))
+    torch.library.opcheck(library.chain_backward, ([torch.randn_like(out)], [], saved, *described))
     running = with_running[len(tensors) :]
     torch.library.opcheck(library.update_running, (rest[0], running, [0.1] * (len(running) // 3), x, tensors, text))
 

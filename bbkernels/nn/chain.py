@@ -11,6 +11,7 @@ from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step
 from .known import AVERAGE_POOL, CONV, MAX_POOL, NORM, RELU
 from .reader import Reader
 from .runs import Part, Run, geometry
+from .taps import TappedRun
 
 
 class Chain:
@@ -27,10 +28,14 @@ class Chain:
         self._norms = 0
         self._norm: Norm | None = None  # with `_relu`, what the next step applies first
         self._relu = False
+        self._tapped = False
+        #: The names of the feature maps among its outputs, which end with its result if the last run is tapped.
+        self.map_names = [run.map_name for run in runs if isinstance(run, TappedRun)]
         steps: list[Step] = []
         for number, run in enumerate(runs):
             if run.layers is None:
                 steps += self._steps(number, run.parts, reader)
+                self._tapped = isinstance(run, TappedRun) and number + 1 < len(runs)
                 continue
             steps += self._flush(number - 1)
             layers = [
@@ -75,10 +80,11 @@ class Chain:
         self._keys.append(key)
         return len(self._keys) - 1
 
-    def _activation(self) -> tuple[Norm | None, bool]:
-        activation = (self._norm, self._relu)
+    def _activation(self) -> tuple[Norm | None, bool, bool]:
+        activation = (self._norm, self._relu, self._tapped)
         self._norm = None
         self._relu = False
+        self._tapped = False
         return activation
 
     def _flush(self, run: int) -> list[Any]:

@@ -26,6 +26,7 @@ from .obstacles import being_traced, why_not_input, why_not_tensors
 from .reader import Children, Reader
 from .runs import Part, Run, block_run, find_runs
 from .stock import has_stock_forward
+from .taps import TappedRun
 
 Format = torch.memory_format | None
 
@@ -36,7 +37,7 @@ class ProgramCall(NamedTuple):
     program: Program
     tensors: Sequence[Tensor]  # by slot
     reason: str | None  # why it runs on the reference primitives, if it does
-    run: Callable[[], Tensor]
+    run: Callable[[], list[Tensor]]
 
 
 class Observer(Protocol):
@@ -44,7 +45,7 @@ class Observer(Protocol):
 
     def falls_back(self, container: nn.Module, runs: Sequence[Run], reason: str | None) -> None: ...
 
-    def serves(self, container: nn.Module, runs: Sequence[Run], call: ProgramCall) -> Tensor:
+    def serves(self, container: nn.Module, runs: Sequence[Run], call: ProgramCall) -> list[Tensor]:
         """Makes the call."""
 
 
@@ -81,6 +82,8 @@ class ContainerCall:
         self.container = container
         self.stock = stock
         self.observer = None if is_dynamo_compiling() else observer.get()
+        #: The output of each tapped run so far, by its map's name.
+        self.maps: dict[str, Any] = {}
 
     def warns(self, x: Any) -> bool:
         """Of a fallback. `explain` tells of it in its own way."""
@@ -97,6 +100,8 @@ class ContainerCall:
             self.observer.falls_back(self.container, runs, reason)
         for run in runs:
             x = call_stock(run, x, self.stock)
+            if isinstance(run, TappedRun):
+                self.maps[run.map_name] = x
         return x
 
     def stage(self, stage: Stage, children: Children, x: Any, pending_format: Format = None) -> tuple[Any, Format]:
@@ -125,7 +130,8 @@ class ContainerCall:
                     x = self.fall_back(segment.runs, reason, formatted(x, pending_format))
                     pending_format = None
                 elif type(x) is not Tensor and not is_dynamo_compiling():
-                    x = self._through_subclass(formatted(x, pending_format), segment)
+                    x, *maps = self._through_subclass(formatted(x, pending_format), segment)
+                    self.maps.update(zip(segment.map_names, maps, strict=True))
                     pending_format = None
                 else:
                     x, pending_format = self._chain(segment, tensors, signature, x, pending_format)
@@ -134,12 +140,12 @@ class ContainerCall:
         return x, pending_format
 
     def _through_subclass(self, x: Tensor, chain: Chain) -> Any:
-        """The subclass wraps our result as it would an operator's."""
+        """The subclass wraps our output and maps as it would an operator's results."""
         if has_torch_function_unary(x):
             return handle_torch_function(self._through_subclass, (x,), x, chain)
         tensors, signature = chain.fetch()
         out, pending_format = self._chain(chain, tensors, signature, x, None)
-        return formatted(out, pending_format)
+        return formatted(out, pending_format), *map(self.maps.__getitem__, chain.map_names)
 
     def _chain(
         self, chain: Chain, tensors: list[Tensor], signature: Signature | None, x: Tensor, pending_format: Format
@@ -152,9 +158,11 @@ class ContainerCall:
         if reason or (no_kernels and (compiling or not chain.recomputes)):
             return self.fall_back(chain.runs, reason or no_kernels, formatted(x, pending_format)), None
         if compiling:
-            out = library.run_chain(chain.steps, x, tensors, chain.momenta(), precision)
+            outputs = library.run_chain(chain.steps, x, tensors, chain.momenta(), precision)
             chain.count_batch()
-            return out, None
+            for name, image in zip(chain.map_names, outputs, strict=False):
+                self.maps[name] = image
+            return outputs[-1], None
 
         chip = None
         on_reference = None
@@ -169,12 +177,15 @@ class ContainerCall:
             return self.fall_back(chain.runs, reason, formatted(x, pending_format)), None
         momenta = chain.momenta()
         if self.observer is None:
-            out = program(x, tensors, momenta)
+            outputs = program(x, tensors, momenta)
         else:
             call = ProgramCall(program, tensors, on_reference, lambda: program(x, tensors, momenta))
-            out = self.observer.serves(self.container, chain.runs, call)
+            outputs = self.observer.serves(self.container, chain.runs, call)
         chain.count_batch()
-        return out, pending_format or program.output_format
+        if chain.map_names:
+            for name, image, stock_format in zip(chain.map_names, outputs, program.output_formats, strict=False):
+                self.maps[name] = formatted(image, pending_format or stock_format)
+        return outputs[-1], pending_format or program.output_formats[-1]
 
 
 def formatted(x: Any, pending_format: Format) -> Any:

@@ -13,6 +13,7 @@ from .memo import Stage
 from .reader import Children
 from .runs import named
 from .stock import has_stock_forward
+from .taps import find_tapped_runs
 
 
 def containers_of(names: Iterable[str]) -> set[str]:
@@ -33,6 +34,31 @@ def never_writes_its_input(module: nn.Module) -> bool:
         first = next(module.children(), None)
         return first is not None and never_writes_its_input(first)
     return kind in ("block", "norm_act")
+
+
+def ends_with_relu(module: nn.Module) -> bool:
+    kind = known(type(module)).kind
+    if kind in ("sequence", "single_run"):
+        children = private.children_of(module)
+        return len(children) > 0 and ends_with_relu(children[-1][1])
+    return kind == "norm_act" or type(module) is nn.ReLU
+
+
+def in_stages(stretches: dict[str, Children]) -> list[list[str]]:
+    """The names of the maps, in groups. One goes on past a ReLU's map, unless the next layer could overwrite that."""
+    stages: list[list[str]] = []
+    before: Children = []
+    for name, children in stretches.items():
+        if before and children and ends_with_relu(before[-1][1]) and never_writes_its_input(children[0][1]):
+            stages[-1].append(name)
+        else:
+            stages.append([name])
+        before = children
+    return stages
+
+
+def joined(stretches: dict[str, Children], names: list[str]) -> Children:
+    return [child for name in names for child in stretches[name]]
 
 
 def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple[str, nn.Module | None]]:
@@ -60,6 +86,9 @@ def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple
 class FeatureExtractor(nn.Module):
     """Returns `{name: feature map}` for the named layers of `model`, and runs nothing after the last.
 
+    A map may be a side branch of autograd's graph, so that its own gradient lacks what later maps send back. For the
+    gradient with respect to a map, as in Grad-CAM, name it last and run the later layers on it, or hook its layer.
+
     Args:
         model: a sequence of layers, or a DenseNet or VGG of ours or torchvision's. It is shared, not copied, as
             `self.model`.
@@ -77,33 +106,40 @@ class FeatureExtractor(nn.Module):
             unknown = [name for name in self.names if name not in reachable]
             raise ValueError(f"The model has no feature map named {unknown or 'at all'}; expected some of {reachable}")
 
-    def _stages(self) -> list[tuple[str, Children]]:
-        stages: list[tuple[str, Children]] = []
+    def _stretches(self) -> dict[str, Children]:
+        """For each map in the order of the calls, the children that lead to it from the map before."""
+        stretches: dict[str, Children] = {}
         children: Children = []
         wanted = {f"model.{name}": name for name in self.names}
         for path, child in in_order("model", self.model, containers_of(wanted)):
             if child is not None:
                 children.append((path, child))
             if path in wanted:
-                stages.append((wanted[path], children))
+                stretches[wanted[path]] = children
                 children = []
-        return stages
+        return stretches
 
-    def _children_of(self, stage: str) -> Children:
-        return dict(self._stages())[stage]
+    def _children_of(self, names: list[str]) -> Children:
+        return joined(self._stretches(), names)
 
     def forward(self, x: Tensor) -> dict[str, Tensor]:
-        maps: dict[str, Tensor] = {}
+        call = dispatch.ContainerCall(self)
+        maps = call.maps
         pending_format: torch.memory_format | None = None
-        for name, children in self._stages():
+        stretches = self._stretches()
+        for names in in_stages(stretches):
+            children = joined(stretches, names)
             if children and not never_writes_its_input(children[0][1]) and any(x is kept for kept in maps.values()):
                 x = x.clone()
             if dispatch.bypassed(x):
-                for _, child in children:
-                    x = child(x)
+                for name in names:
+                    for _, child in stretches[name]:
+                        x = child(x)
+                    maps[name] = x
             else:
                 # Between stages the image stays channels-last, and only what is returned is converted.
-                stage = Stage(self, name, partial(self._children_of, name), dispatch.find_any)
-                x, pending_format = dispatch.ContainerCall(self).stage(stage, children, x, pending_format)
-            maps[name] = dispatch.formatted(x, pending_format)
+                taps = {stretches[name][-1][0]: name for name in names[:-1]}
+                stage = Stage(self, " ".join(names), partial(self._children_of, names), partial(find_tapped_runs, taps))
+                x, pending_format = call.stage(stage, children, x, pending_format)
+                maps[names[-1]] = dispatch.formatted(x, pending_format)
         return {name: maps[name] for name in self.names}

@@ -13,6 +13,7 @@ from ..ops.cache import ProgramCache
 from .chain import Chain
 from .reader import Children, Reader
 from .runs import Run
+from .taps import ends_chain
 from .watcher import Snapshot, Watcher
 
 Segment = Chain | Run
@@ -26,13 +27,14 @@ def segments_of(runs: list[Run], reader: Reader) -> list[Segment]:
     segments: list[Segment] = []
     fusable: list[Run] = []
     for run in runs:
-        if run.recognised and run.reason is None:
-            fusable.append(run)
-            continue
-        if fusable:
+        fuses = run.recognised and run.reason is None
+        if fusable and (not fuses or ends_chain(fusable[-1], run)):
             segments.append(Chain(fusable, reader))
             fusable = []
-        segments.append(run)
+        if fuses:
+            fusable.append(run)
+        else:
+            segments.append(run)
     if fusable:
         segments.append(Chain(fusable, reader))
     return segments

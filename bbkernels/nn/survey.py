@@ -93,7 +93,7 @@ class Survey(private.DispatchMode):
                 self._rows_by_module |= dict.fromkeys(map(id, inside), len(self.rows))
             self.rows.append(self._row(container, run, reason))
 
-    def serves(self, container: nn.Module, runs: Sequence[Run], call: ProgramCall) -> Tensor:
+    def serves(self, container: nn.Module, runs: Sequence[Run], call: ProgramCall) -> list[Tensor]:
         self._in_program = True
         try:
             self._list(container, runs, call.program, call.reason)

@@ -6,15 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kernels.operands import ConvBackward, Filter, Unpooled
+from ..kernels.operands import ConvBackward, Filter, GradientSink, Unpooled
 from ..kernels.primitives import Primitives
 from .block_backward import BlockBackward
 from .gradients import Gradient, Gradients
 from .outline import Operands, Outline, packs
-from .steps import Average, Block, Conv, MaxPool
+from .steps import Average, Block, Conv, MaxPool, Unit, copy_step
 
 
 class Backward:
+    """`tensors` has what was saved, and as ("gradient", i) the gradient of each output i that has one."""
+
     def __init__(self, primitives: Primitives, outline: Outline, tensors: Mapping[Any, Tensor]) -> None:
         self.k = primitives
         self.outline = outline
@@ -25,24 +27,39 @@ class Backward:
     def run(self) -> dict[Any, Tensor]:
         """The gradients of the input, as "x", and of the wanted slots."""
         outline, results = self.outline, self.gradients.results
-        gradient = Gradient(outline.values[-1].shape, self.tensors["gradient"])
-        for i, step in reversed(list(enumerate(outline.steps))):
+        start = max(i for i in outline.outputs if ("gradient", i) in self.tensors)
+        gradient = self._first_gradient(start)
+        for i, step in reversed(list(enumerate(outline.steps[:start]))):
             if not outline.flows[i + 1]:
                 return results
             self.k.label = step.run
             if isinstance(step, Block):
                 gradient.x = self._value(i + 1)
                 BlockBackward(self.gradients, self.tensors, gradient).run(step)
-            elif i == 1 and isinstance(step, MaxPool) and self._stops_at_the_image():
+            elif i == 1 and isinstance(step, MaxPool) and not step.tapped and self._stops_at_the_image():
                 self._pooled_stem(step, self.gradients.take(gradient, gradient.width))
                 return results
             elif isinstance(step, Conv):
                 gradient = self._conv(i, step, gradient)
-            elif i > 0 or step != Average(step.run, None, False, 1):
+            elif i > 0 or step != copy_step(step.run):
                 gradient = self._pool(i, step, self.gradients.take(gradient, gradient.width))
         if outline.flows[0]:
             results["x"] = self.gradients.take(gradient, gradient.width, whole=True)
         return results
+
+    def _first_gradient(self, i: int) -> Gradient:
+        """Of value i, when no later output has a gradient."""
+        given = self.tensors["gradient", i]
+        if i == len(self.outline.steps):
+            return Gradient(self.outline.values[i].shape, given)
+        step = self.outline.steps[i]
+        assert not isinstance(step, Block)
+        self.k.label = step.run
+        return self._pool(i, Average(step.run, step.norm, step.relu, tapped=False, size=1), given)
+
+    def _with_map_gradient(self, i: int, unit: Unit, sink: GradientSink) -> GradientSink:
+        goes_on = sink.tensor is not None or sink.sums
+        return replace(sink, addend=self.tensors.get(("gradient", i))) if unit.tapped and goes_on else sink
 
     def _value(self, i: int) -> Tensor:
         if self.outline.name(i) == "x copy":
@@ -76,21 +93,23 @@ class Backward:
             gradient, correction = self.gradients.take(after, after.width), None
         into = self._gradient_of(i)
         sending = self.gradients.send(conv, into, conv_bias=self._bias_before(i))
-        sink = replace(sending.sink, rectified=self.outline.hoisted(i))
+        sink = replace(self._with_map_gradient(i, conv, sending.sink), rectified=self.outline.hoisted(i))
         operands = ConvBackward(gradient, self._filter(i, conv), sink, self.gradients.of_slot(conv.weight), correction)
         sending.finish(self.k, self.k.conv_backward(operands))
         return into
 
     def _pool(self, i: int, pool: MaxPool | Average, gradient: Tensor, written: bool = True) -> Gradient:
         into = self._gradient_of(i, written)
-        unit = replace(pool, relu=False) if isinstance(pool, MaxPool) else pool  # the winners hold the ReLU's mask
+        masked_by_winners = isinstance(pool, MaxPool) and not pool.tapped
+        unit = replace(pool, relu=False) if masked_by_winners else pool
         sending = self.gradients.send(unit, into, conv_bias=self._bias_before(i), flows=self.outline.flows[i])
-        if sending.sink.tensor is None and not sending.sink.sums:
+        sink = self._with_map_gradient(i, pool, sending.sink)
+        if sink.tensor is None and not sink.sums:
             return into
         if isinstance(pool, MaxPool):
-            sums = self.k.max_pool_backward(gradient, self.tensors["winners", i], pool.size, sending.sink)
+            sums = self.k.max_pool_backward(gradient, self.tensors["winners", i], pool.size, sink)
         else:
-            sums = self.k.average_backward(gradient, pool.size, sending.sink)
+            sums = self.k.average_backward(gradient, pool.size, sink)
         sending.finish(self.k, sums)
         return into
 

@@ -35,20 +35,23 @@ class Forward:
         self.k, self.outline, self.tensors = primitives, outline, tensors
         self.results: dict[Any, Tensor] = {"affines": primitives.table(max(1, outline.affines_size))}
         self.operands = Operands(outline, tensors, self.results["affines"])
-        self._given_memory: dict[int, Tensor] = {}  # for a value, by its number
+        self._given_memory: dict[Any, Tensor] = {}  # for an image, by its name
         self._folded: set[Norm] = set()
 
     def run(self) -> dict[Any, Tensor]:
-        """The output, the norms' affines, and whatever else the backward pass reads."""
+        """The outputs, the norms' affines, and whatever else the backward pass reads."""
         outline = self.outline
         self._copy_weights()
         x = self._features(self._input(), outline.measured(0))
         x.width, x.fresh = x.tensor.shape[1], self.k.measure(x.tensor) if outline.measured(0) else None
         batch = x.tensor.shape[0]
+        maps: dict[Any, Tensor] = {}
         for stage in outline.stages:
+            self._given_memory = {outline.outputs[i]: self._whole_batch(i) for i in outline.taps if i in stage}
+            maps |= self._given_memory
             together = self.k.images_at_a_time(x.tensor, outline.bytes_per_image(stage)) if outline.separable else batch
             x = self._stage(stage, x) if together == batch else self._in_chunks(stage, x.tensor, together)
-        return {"out": x.tensor} | self.results
+        return maps | {"out": x.tensor} | self.results
 
     def _stage(self, stage: range, x: Features) -> Features:
         outline, done = self.outline, stage.start
@@ -66,19 +69,22 @@ class Forward:
 
     def _in_chunks(self, stage: range, x: Tensor, together: int) -> Features:
         """A few images at a time, so that what lies between the stage's input and its output can stay in L2."""
-        value = self.outline.values[stage.stop]
-        out = self.k.image(value.shape, value.dtype)
+        out = self._whole_batch(stage.stop)
+        whole = self._given_memory | {self.outline.name(stage.stop): out}
         for start in range(0, x.shape[0], together):
             images = slice(start, start + together)
-            self._given_memory = {stage.stop: out[images]}
+            self._given_memory = {name: tensor[images] for name, tensor in whole.items()}
             self._stage(stage, Features(x[images], None, width=x.shape[1]))
-        return Features(out, None, width=value.shape[1])
+        return Features(out, None, width=out.shape[1])
+
+    def _whole_batch(self, i: int) -> Tensor:
+        value = self.outline.values[i]
+        return self.k.image(value.shape, value.dtype)
 
     def _memory(self, i: int, batch: int) -> Tensor:
-        owner = self.outline.owner(i)
-        if owner in self._given_memory:
-            return self._given_memory[owner]
-        whole = self.outline.memory_for(owner)
+        if self.outline.name(i) in self._given_memory:
+            return self._given_memory[self.outline.name(i)]
+        whole = self.outline.memory_for(self.outline.owner(i))
         return self.k.image((batch, *whole.shape[1:]), whole.dtype)
 
     def _copy_weights(self) -> None:
@@ -105,6 +111,10 @@ class Forward:
         """Run step i, and any after it that fuse with it. Returns the result and its number."""
         k, outline = self.k, self.outline
         source, before = x.written, IDENTITY if outline.hoisted(i) else self._activation(step, x)
+        if step.tapped and not outline.hoisted(i):
+            activated = self._given_memory[outline.outputs[i]]
+            k.average(source, before, 1, Sink(activated))
+            source, before = activated, IDENTITY
         convs, pool, end = self._stack(i) if isinstance(step, Conv) else ([], None, i + 1)
         out = self._features(self._memory(end, source.shape[0]), outline.measured(end))
         sink = self._next(out, outline.values[end].shape[1])
@@ -125,6 +135,8 @@ class Forward:
             following = outline.steps[i] if outline.hoisted(i) else None
             after = self._activation(following) if isinstance(following, Unit) else IDENTITY
             convs.append((replace(self.operands.filter(conv), packed=packed), after))
+            if i in outline.taps:
+                break
             if isinstance(following, MaxPool):
                 return convs, Pool(following.size, self._winners(i)), i + 1
             if not isinstance(following, Conv) or outline.rereads(i):

@@ -18,10 +18,11 @@ from ..kernels.runtime.gpu import chip_of
 from ..kernels.runtime.recording import Layout
 from ..version import VERSION
 from .cache import ProgramCache
+from .demand import Demand
 from .op import Op
 from .program import Program, Signature, SignatureCache, as_numbers, signature_of
-from .shapes import Described, stock_format
-from .steps import Conv, Step, cut, decode, encode, running_slots, slots
+from .shapes import Described, stock_formats
+from .steps import Conv, Step, cut, decode, encode, is_tapped, running_slots, slots
 
 MOST_OPERATORS = 4096  # in all the graphs that are in use
 
@@ -91,7 +92,7 @@ def backward_op(text: str, inputs: str, shape: list[int], strides: list[int], de
 
 @torch.library.custom_op("bbkernels::chain", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def chain(x: Tensor, tensors: list[Tensor], text: str, draw: Tensor | None) -> list[Tensor]:
-    """The op's outputs and then its dropout masks. `draw` is random, so that no two calls with dropout are merged."""
+    """The op's results and then its dropout masks. `draw` is random, so that no two calls with dropout are merged."""
     (op,) = program_of(text, x, tensors).ops
     with op.backend.current():
         masks = op.draw_masks()
@@ -106,40 +107,64 @@ def _(x: Tensor, tensors: list[Tensor], text: str, draw: Tensor | None) -> list[
 
 @torch.library.custom_op("bbkernels::chain_backward", mutates_args=())
 def chain_backward(
-    gradient: Tensor, saved: list[Tensor], text: str, inputs: str, shape: list[int], strides: list[int]
+    given: list[Tensor],
+    unused: list[int],
+    saved: list[Tensor],
+    text: str,
+    inputs: str,
+    shape: list[int],
+    strides: list[int],
 ) -> list[Tensor]:
-    """The wanted gradients. `shape` and `strides` are those of x."""
-    op = backward_op(text, inputs, shape, strides, gradient.device, fake=False)
+    """The wanted gradients, from those of the outputs that are not `unused`. `shape` and `strides` are those of x."""
+    op = backward_op(text, inputs, shape, strides, given[0].device, fake=False)
     with op.backend.current():
-        results = op.backward(saved, gradient)
+        results = op.backward(saved, given, Demand(tuple(unused)))
     return [results[name] for name in op.input_names if name in results]
+
+
+def gradient_layouts(op: Op, unused: Sequence[int]) -> dict[Any, Layout]:
+    """Of what `chain_backward` returns, by the input's name."""
+    outline = op.outline.narrowed(Demand(tuple(unused)))
+    of_x = {"x": outline.values[0].layout} if outline.flows[0] else {}
+    return of_x | {slot: outline.layouts[slot].dense for slot in outline.slots if slot in outline.wanted}
 
 
 @chain_backward.register_fake
 def _(
-    gradient: Tensor, saved: list[Tensor], text: str, inputs: str, shape: list[int], strides: list[int]
+    given: list[Tensor],
+    unused: list[int],
+    saved: list[Tensor],
+    text: str,
+    inputs: str,
+    shape: list[int],
+    strides: list[int],
 ) -> list[Tensor]:
-    outline = backward_op(text, inputs, shape, strides, gradient.device, fake=True).outline
-    layouts = [outline.values[0].layout, *(outline.layouts[slot].dense for slot in outline.slots)]
-    return [layout.empty(gradient.device) for layout, wanted in zip(layouts, parse(text).wanted, strict=True) if wanted]
+    op = backward_op(text, inputs, shape, strides, given[0].device, fake=True)
+    return [layout.empty(given[0].device) for layout in gradient_layouts(op, unused).values()]
 
 
 def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, tensors, text, _ = inputs
     arguments = (text, describe_inputs(x, tensors), list(x.shape), list(x.stride()))
     ctx.arguments = arguments
-    op = backward_op(*arguments, x.device, fake=type(x) is not Tensor)
+    op = ctx.op = backward_op(*arguments, x.device, fake=type(x) is not Tensor)
     count = len(op.output_layouts)
     ctx.save_for_backward(*op.to_save([x, *tensors, *output[count:]], output[:count]))
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(*map(output.__getitem__, op.constants), *output[op.output_count + 1 :])
     ctx.set_materialize_grads(False)
 
 
-def differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+def differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     if private.is_transforming():
         raise NotImplementedError("A compiled bbkernels operator takes no dual or batched gradient; call it uncompiled")
-    found = iter(chain_backward(gradients[0], list(ctx.saved_tensors), *ctx.arguments))
-    x, *tensors = (next(found) if flag else None for flag in parse(ctx.arguments[0]).wanted)
+    op: Op = ctx.op
+    given = [gradient for gradient in gradients[: op.output_count] if gradient is not None]
+    found = {}
+    if given:
+        unused = list(op.unused(gradients[: op.output_count]))
+        results = chain_backward(given, unused, list(ctx.saved_tensors), *ctx.arguments)
+        found = dict(zip(gradient_layouts(op, unused), results, strict=True))
+    x, *tensors = map(found.get, ("x", *op.outline.slots))
     return x, tensors, None, None
 
 
@@ -158,26 +183,30 @@ def update_running(
 
 def run_chain(
     steps: Sequence[Step], x: Tensor, tensors: list[Tensor], momenta: list[Any], precision: Precision
-) -> Tensor:
+) -> list[Tensor]:
     """What `Program` does in eager mode, in a form that Dynamo can trace."""
     weights = {step.weight: Layout.of(tensors[step.weight]) for step in steps if isinstance(step, Conv)}
     grad = torch.is_grad_enabled()
-    memory_format = stock_format(steps, Layout.of(x), weights)
+    formats = stock_formats(steps, Layout.of(x), weights)
     trains = grad and any([tensor.requires_grad for tensor in [x, *tensors]])  # noqa: C419 - for Dynamo
     numbers = encode(tuple(as_numbers(momenta)))
     pieces = cut(steps) if trains else [list(steps)]
+    maps: list[Tensor] = []
     for piece in pieces:
         used = [tensors[slot] for slot in slots(*piece)]
         wanted = tuple([grad and tensor.requires_grad for tensor in [x, *used]])
         encoded = tuple([encode(step) for step in piece])
         text = repr((VERSION, encoded, str(precision.dtype), precision.autocast, wanted))
         drops = any([layer.dropout for step in piece for layer in getattr(step, "layers", ())])  # noqa: C419
-        outputs = chain(x, used, text, torch.rand((), device=x.device) if drops else None)
+        results = chain(x, used, text, torch.rand((), device=x.device) if drops else None)
+        taps = len([step for step in piece if is_tapped(step)])
+        *tapped, out, affines = results[: taps + 2]
         running = [tensors[slot] for slot in running_slots(*piece)]
         if running:
             norms = len(running) // 3
             with torch.no_grad():
-                update_running(outputs[1], running, numbers[:norms], x, used, text)
+                update_running(affines, running, numbers[:norms], x, used, text)
             numbers = numbers[norms:]
-        x = outputs[0]
-    return x.contiguous(memory_format=memory_format)
+        maps += tapped
+        x = out
+    return [image.contiguous(memory_format=format) for image, format in zip([*maps, x], formats, strict=True)]

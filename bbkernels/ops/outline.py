@@ -1,5 +1,6 @@
 """The decisions that an op's forward and backward schedules must agree on."""
 
+import copy
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -20,8 +21,9 @@ from ..kernels.operands import (
 )
 from ..kernels.runtime.recording import Layout
 from ..kernels.sizes import ceil_div
+from .demand import Demand
 from .shapes import ShapePropagator, Value
-from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, cut, slots, units
+from .steps import Average, Block, Conv, Layer, Norm, Step, Unit, copy_step, cut, is_tapped, slots, units
 
 AFFINE_ROWS = 4
 WEIGHT_ALIGNMENT = 64  # elements, so that each copy starts on a cache line
@@ -33,12 +35,12 @@ def with_copies(steps: Sequence[Step], wanted: frozenset[int], saving: bool) -> 
     for step in [*steps, None]:
         last = result[-1] if result else None
         if isinstance(step, Block) and (last is None or isinstance(last, Block)):
-            result.append(Average(step.run, None, False, 1))
+            result.append(copy_step(step.run))
         elif isinstance(last, Conv) and last.bias in wanted and (step is None or isinstance(step, Block)):
-            result.append(Average(last.run, None, False, 1))
+            result.append(copy_step(last.run))
         elif isinstance(last, Block) and step is None and saving:
             # The caller may write to the output, and the backward pass needs the buffer.
-            result.append(Average(last.run, None, False, 1))
+            result.append(copy_step(last.run))
         if step is not None:
             result.append(step)
     return result
@@ -68,8 +70,12 @@ class Outline:
         for step in self.steps:
             self.values.append(propagator.propagate(step, self.values[-1]))
         self.layouts = propagator.layouts
+        #: The numbers of the tapped steps.
+        self.taps = [i for i, step in enumerate(self.steps) if is_tapped(step)]
+        #: The name of each image that the op returns, by the number of the value that it is, or is the activation of.
+        self.outputs: dict[int, Any] = {i: ("map", i) for i in self.taps} | {len(self.steps): "out"}
         #: Whether the gradient of each value is needed.
-        self.flows = [x_wanted or not self.wanted.isdisjoint(slots(*self.steps[:i])) for i in range(len(self.values))]
+        self.flows = self._flows(x_wanted)
         self.norm_inputs = {unit.norm: propagator.norm_inputs[unit.norm] for unit in units(*steps) if unit.norm}
         sizes = [AFFINE_ROWS * value.shape[1] for value in self.norm_inputs.values()]
         *starts, self.affines_size = itertools.accumulate(sizes, initial=0)
@@ -80,6 +86,28 @@ class Outline:
             if isinstance(step, Block):
                 self._plan_masks(step, value)
         self._plan_copies(propagator.autocast)
+
+    def _flows(self, x_wanted: bool) -> list[bool]:
+        return [x_wanted or not self.wanted.isdisjoint(slots(*self.steps[:i])) for i in range(len(self.values))]
+
+    def _slots_behind(self, output: int) -> list[int]:
+        """Those that an output depends on."""
+        norms = [unit.norm for unit in units(*self.steps[output : output + 1]) if unit.norm]
+        return [*slots(*self.steps[:output]), *(slot for norm in norms for slot in norm.slots)]
+
+    def requires_grad(self, output: int) -> bool:
+        return self.flows[0] or not self.wanted.isdisjoint(self._slots_behind(output))
+
+    def last_used(self, demand: Demand) -> int:
+        """The output at which a backward pass starts."""
+        return max(output for output in self.outputs if output not in demand.unused)
+
+    def narrowed(self, demand: Demand) -> "Outline":
+        """For a backward pass that computes less. What the forward pass did and saved stays as it is."""
+        narrow = copy.copy(self)
+        narrow.wanted = self.wanted.intersection(self._slots_behind(self.last_used(demand))).difference(demand.unasked)
+        narrow.flows = narrow._flows(self.flows[0] and "x" not in demand.unasked)
+        return narrow
 
     def _plan_masks(self, block: Block, x: Value) -> None:
         for layer in block.layers:
@@ -102,18 +130,18 @@ class Outline:
         first = self.steps[0]
         casts_input = bool(is_bare_conv(first) and autocast and self.values[0].dtype != autocast)
         #: Whether stock saves only a copy of the input: a cast, or a block's concatenation.
-        self.stock_copies_input = casts_input or first == Average(first.run, None, False, 1)
+        self.stock_copies_input = casts_input or first == copy_step(first.run)
         self.copies_input = casts_input and self.rereads(0)
 
     def weight_copy(self, copies: Tensor, slot: int) -> Tensor:
         shape = self.layouts[slot].shape
         return copies[self.weight_copies[slot] :].as_strided(shape, channels_last_strides(shape))
 
-    def copied_input(self, copy: Tensor) -> Tensor:
+    def copied_input(self, x_copy: Tensor) -> Tensor:
         """The input within its copy, which for an image is the packed image."""
         first = self.steps[0]
         assert isinstance(first, Conv)
-        return inside_border(copy, self.values[0].shape, first.size) if packs(first, self.layouts) else copy
+        return inside_border(x_copy, self.values[0].shape, first.size) if packs(first, self.layouts) else x_copy
 
     @property
     def separable(self) -> bool:
@@ -154,7 +182,8 @@ class Outline:
     def in_place(self, i: int) -> bool:
         """Whether value i is the start of value i + 1."""
         step = self.steps[i] if i < len(self.steps) else None
-        return isinstance(step, Block) or (isinstance(step, Average) and step.size == 1 and self.hoisted(i))
+        only_activates = isinstance(step, Average) and step.size == 1 and not step.tapped
+        return isinstance(step, Block) or (only_activates and self.hoisted(i))
 
     def owner(self, i: int) -> int:
         """The value whose memory holds value i."""
@@ -170,7 +199,8 @@ class Outline:
         owner = self.owner(i)
         if owner == 0:
             return "x copy" if self.copies_input else "x"
-        return "out" if owner == len(self.steps) else ("value", owner)
+        is_output = owner == len(self.steps) or (owner in self.taps and self.hoisted(owner))
+        return self.outputs[owner] if is_output else ("value", owner)
 
     def measured(self, i: int) -> bool:
         """Whether anything normalizes the memory of value i by batch statistics."""
@@ -188,7 +218,8 @@ class Outline:
             return True
         if isinstance(step, Conv):
             return step.weight in self.wanted or (step.relu and self.flows[i])
-        return isinstance(step, Average) and step.relu
+        # A max pool's winners hold the ReLU's mask only at the maxima, and a map's gradient needs it everywhere.
+        return step.relu and (isinstance(step, Average) or step.tapped)
 
 
 class Operands:

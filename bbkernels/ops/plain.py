@@ -1,6 +1,6 @@
 """An op in differentiable PyTorch operators, for gradients of gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from .outline import Operands, Outline
 from .steps import Block, Conv, MaxPool, Step
 
 
-def compute(outline: Outline, tensors: Mapping[Any, Tensor], dtype: torch.dtype) -> Tensor:
+def compute(outline: Outline, tensors: Mapping[Any, Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The op's outputs."""
     operands = Operands(outline, tensors, tensors["affines"])
+    maps: list[Tensor] = []
 
     def run(step: Step, x: Tensor) -> Tensor:
         if isinstance(step, Block):
@@ -33,6 +35,8 @@ def compute(outline: Outline, tensors: Mapping[Any, Tensor], dtype: torch.dtype)
             )
         if step.relu:
             x = x.relu()
+        if step.tapped:
+            maps.append(x)
         if isinstance(step, Conv):
             filter = operands.filter(step)
             bias = None if filter.bias is None else filter.bias.to(dtype)
@@ -45,13 +49,16 @@ def compute(outline: Outline, tensors: Mapping[Any, Tensor], dtype: torch.dtype)
     with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
         for step in outline.steps:
             x = run(step, x)
-    return x
+    return [*maps, x]
 
 
 def gradients(
-    outline: Outline, tensors: Mapping[Any, Tensor], gradient: Tensor, dtype: torch.dtype
+    outline: Outline, tensors: Mapping[Any, Tensor], given: Sequence[Tensor | None], dtype: torch.dtype
 ) -> dict[Any, Tensor]:
-    """Of the input, as "x", and of the wanted slots, except those that have been frozen since the forward pass."""
+    """Of the input, as "x", and of the wanted slots, except those that have been frozen since the forward pass.
+
+    `given` has the gradient of each output, or None.
+    """
     create_graph = torch.is_grad_enabled()
     wanted: list[Any] = list(outline.wanted)
     if outline.flows[0]:
@@ -62,6 +69,8 @@ def gradients(
     with torch.enable_grad():
         # Views, so that a weight used twice gets each use's share once.
         views = {name: tensors[name].view_as(tensors[name]) for name in names}
-    out = compute(outline, {**tensors, **views}, dtype)
-    results = torch.autograd.grad(out, list(views.values()), gradient, create_graph=create_graph)
+    outputs = compute(outline, {**tensors, **views}, dtype)
+    used = [i for i, gradient in enumerate(given) if gradient is not None and outputs[i].requires_grad]
+    sent: list[Any] = [given[i] for i in used]
+    results = torch.autograd.grad([outputs[i] for i in used], list(views.values()), sent, create_graph=create_graph)
     return dict(zip(names, results, strict=True))

@@ -16,7 +16,7 @@ from ..kernels.primitives import Primitives
 from ..kernels.runtime.recording import Layout
 from .op import Op
 from .outline import Outline, packs
-from .shapes import Described, ShapePropagator, Value, stock_format
+from .shapes import Described, ShapePropagator, Value, stock_format, stock_formats
 from .steps import Norm, Step, cut, running_slots
 
 MOST_PROGRAMS = 128
@@ -94,7 +94,7 @@ class Program:
         wanted = frozenset(slot for slot, tensor in tensors.items() if grad and tensor.requires_grad)
         value = Value(x.layout.shape, x.layout.dtype)
         flows = grad and x.requires_grad
-        self.output_format = stock_format(steps, x.layout, layouts)
+        self.output_formats = stock_formats(steps, x.layout, layouts)
         # An image that is packed first is read in either format.
         self.input_format = stock_format((), x.layout, {}) if packs(steps[0], layouts) else torch.channels_last
         layout = value.layout if self.input_format == torch.channels_last else x.layout.contiguous
@@ -121,17 +121,19 @@ class Program:
                 return op.failure
         return None
 
-    def __call__(self, x: Tensor, tensors: Sequence[Tensor], momenta: Sequence[Any]) -> Tensor:
-        """The output, channels-last whatever `output_format` says."""
+    def __call__(self, x: Tensor, tensors: Sequence[Tensor], momenta: Sequence[Any]) -> list[Tensor]:
+        """The outputs, channels-last whatever `output_formats` says."""
         x = x.contiguous(memory_format=self.input_format)
+        maps = []
         affines = []
         with self.backend.current():
             for op in self.ops:
-                x, table = op(x, tensors)[:2]
+                *tapped, x, table = op(x, tensors)
+                maps += tapped
                 affines.append(table)
             if self.tracked:
                 self.update(affines, list(map(tensors.__getitem__, self._running_slots)), momenta)
-        return x
+        return [*maps, x]
 
     def update(self, affines: Sequence[Tensor], running: Sequence[Tensor], momenta: Sequence[Any]) -> None:
         """`running` is each tracked norm's mean, variance and counter."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.operands import channels_last_strides, pixels
 from ..kernels.runtime.recording import Layout
-from .steps import Average, Block, Conv, MaxPool, Norm, Step
+from .steps import Average, Block, Conv, MaxPool, Norm, Step, is_tapped
 
 
 class Described(NamedTuple):
@@ -46,6 +46,12 @@ def stock_format(steps: Sequence[Step], x: Layout, layouts: dict[int, Layout]) -
         if layout.suggests_channels_last:
             return torch.channels_last
     return torch.contiguous_format
+
+
+def stock_formats(steps: Sequence[Step], x: Layout, layouts: dict[int, Layout]) -> list[torch.memory_format]:
+    """Of each of a chain's outputs."""
+    ends = [i for i, step in enumerate(steps) if is_tapped(step)]
+    return [stock_format(steps[:end], x, layouts) for end in [*ends, len(steps)]]
 
 
 class ShapePropagator:

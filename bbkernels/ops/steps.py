@@ -3,6 +3,8 @@
 Every step is an optional norm, an optional ReLU and then one operation, so a convolution's own BN
 and ReLU belong to the step after it. Integers named like tensors are slots in the chain's list of
 parameters and buffers.
+
+A chain's outputs are the activated input of each tapped step, in order, and then the last step's result.
 """
 
 import itertools
@@ -36,6 +38,7 @@ class Unit:
     run: int  # the run of modules that it came from
     norm: Norm | None
     relu: bool
+    tapped: bool  # its activated input is also an output; only with a norm or a ReLU, and not inside a block
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,14 @@ class Block:
 
 
 Step = Conv | MaxPool | Average | Block
+
+
+def copy_step(run: int) -> Average:
+    return Average(run, None, False, False, 1)
+
+
+def is_tapped(step: Step) -> bool:
+    return not isinstance(step, Block) and step.tapped
 
 
 def units(*steps: Step) -> Iterator[Unit]:

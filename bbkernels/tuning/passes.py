@@ -44,6 +44,8 @@ def distance(got: Tensor, want: Tensor) -> float:
 def describe_result(name: Any) -> str:
     if isinstance(name, int):
         return "a parameter's gradient"
+    if isinstance(name, tuple) and name[0] == "map":
+        return "a feature map"
     return {"out": "the output", "x": "the input's gradient"}.get(name, "what the op saves")
 
 
@@ -55,6 +57,8 @@ class Pass:
         self.schedule = op.backward_schedule if backward else op.forward_schedule
         self.layouts = list(op.saved_layouts.values()) if backward else op.input_layouts
         self.backward = backward
+        #: The positions of the inputs that are noise: the gradients, or x.
+        self.noisy = range(len(self.layouts))[-op.output_count :] if backward else range(1)
         self._op = op
         self._weights = weights
 
@@ -66,7 +70,8 @@ class Pass:
         op = self._op
         inputs = [self.noise(op.input_layouts[0], seed=0), *self._weights, *op.draw_masks()]
         if self.backward:
-            inputs = [*op.to_save(inputs, op.forward(inputs)), self.noise(self.layouts[-1], seed=1)]
+            gradients = [self.noise(self.layouts[i], seed=1) for i in self.noisy]
+            inputs = [*op.to_save(inputs, op.forward(inputs)), *gradients]
         return list(map(conform, inputs, self.layouts))
 
 
@@ -80,9 +85,9 @@ class Check:
     def __init__(self, bench: Pass, default: Plan, inputs: list[Tensor]) -> None:
         precision = bench.backend.precision
         rounding = max(floor_of(precision.dtype, precision.tf32), LEAST_NUDGE)
-        image = -1 if bench.backward else 0  # the gradient, or x
         nudged = list(inputs)
-        nudged[image] = bench.noise(bench.layouts[image], seed=2).mul_(rounding / 4).add_(inputs[image])
+        for i in bench.noisy:
+            nudged[i] = bench.noise(bench.layouts[i], seed=2).mul_(rounding / 4).add_(inputs[i])
         self._inputs = inputs
         self._expected = default(inputs, poisoned)
         sensitivities = map(distance, default(nudged, poisoned), self._expected)

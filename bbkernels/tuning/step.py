@@ -39,7 +39,7 @@ class OpCollector:
     def falls_back(self, container: nn.Module, runs: Sequence[Run], reason: str | None) -> None:
         self.reasons += [reason] if reason else []
 
-    def serves(self, container: nn.Module, runs: Sequence[Run], call: dispatch.ProgramCall) -> Tensor:
+    def serves(self, container: nn.Module, runs: Sequence[Run], call: dispatch.ProgramCall) -> list[Tensor]:
         if call.reason:
             self.reasons.append(call.reason)
         else:
