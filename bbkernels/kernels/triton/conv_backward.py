@@ -42,22 +42,32 @@ def count_columns(layer):
     return layer.gradient.TAP_ROWS * layer.gradient.TAP_COLUMNS * layer.gradient.rows.channels
 
 
+class Coefficients(NamedTuple):
+    scale: Any
+    shift: Any
+    mean: Any
+
+
 @triton.jit
-def load_constants(layer, owned, panels):
-    """A layer's panels of the weight and of the correction's terms, and its norm's scale, shift and mean."""
-    channel, columns = owned[:, None], count_columns(layer)
+def load_coefficients(norm, owned):
+    return Coefficients(coefficient(norm, 0, owned, 1), coefficient(norm, 1, owned, 1), coefficient(norm, 2, owned, 1))
+
+
+@triton.jit
+def load_weights(layer, channel, panels):
+    columns = count_columns(layer)
     row, exists = layer.weight + channel * columns, channel < layer.into.channels
-    weights = [tl.load(row + panel[None, :], exists & (panel[None, :] < columns), 0.0) for panel in panels]
-    terms = [load_terms(layer.correction, panel, columns) for panel in panels]
-    scale, shift = coefficient(layer.into.activation, 0, owned, 1), coefficient(layer.into.activation, 1, owned, 1)
-    return weights, terms, scale, shift, coefficient(layer.into.activation, 2, owned, 1)
+    return [tl.load(row + panel[None, :], exists & (panel[None, :] < columns), 0.0) for panel in panels]
 
 
 @triton.jit
-def zero_totals(owned, panels):
-    """A layer's panels of the weight's gradient, and its norm's two sums."""
-    weight_totals = [tl.zeros((owned.shape[0], panel.shape[0]), tl.float32) for panel in panels]
-    return weight_totals, tl.zeros(owned.shape, tl.float32), tl.zeros(owned.shape, tl.float32)
+def load_panels_terms(layer, panels):
+    return [load_terms(layer.correction, panel, count_columns(layer)) for panel in panels]
+
+
+@triton.jit
+def zero_panels(owned, panels):
+    return [tl.zeros((owned.shape[0], panel.shape[0]), tl.float32) for panel in panels]
 
 
 @triton.jit
@@ -83,30 +93,28 @@ def load_input_tile(order, x, tile, channel, pixels, PIXELS: tl.constexpr):
 
 
 @triton.jit
-def layer_backward(layer, constants, totals, x, pixel, owned, panels, pixels, MATH: tl.constexpr):
-    """One layer's share of the gradient of a tile of `x`, and the layer's new totals."""
-    weights, terms, scale, shift, mean = constants
-    weight_totals, plain_sum, weighted_sum = totals
-    gradients = ()
-    for i in tl.static_range(len(panels)):
-        gradients += (load_panel(layer, terms[i], pixel[:, None], panels[i], pixels, MATH),)
-    new_totals = weight_totals
+def add_to_weight_gradient(layer, totals, gradients, x, norm, MATH: tl.constexpr):
+    new_totals = totals
     if layer.partials is not None:
-        active = operand(rectify(normalize(x, layer.into.activation, scale, shift), layer.into.activation), MATH)
+        active = rectify(normalize(x, layer.into.activation, norm.scale, norm.shift), layer.into.activation)
         new_totals = ()
-        for i in tl.static_range(len(panels)):
-            new_totals += (multiply(active, gradients[i], weight_totals[i], MATH),)
-    back = tl.zeros(x.shape, tl.float32)
-    for i in tl.static_range(len(panels)):
-        back = multiply(weights[i], tl.trans(gradients[i]), back, MATH)
-    mine = pixel[None, :] < pixels
-    back, share = through_activation(layer.into, back, x, scale, shift, pixel[None, :], owned[:, None], mine)
-    return share, (new_totals, plain_sum + add_up(back, 1), weighted_sum + add_up(back * (x.to(tl.float32) - mean), 1))
+        for i in tl.static_range(len(totals)):
+            new_totals += (multiply(operand(active, MATH), gradients[i], totals[i], MATH),)
+    return new_totals
 
 
 @triton.jit
-def store_totals(layer, totals, owned, panels):
-    weight_totals, plain_sum, weighted_sum = totals
+def input_gradient(layer, weights, gradients, x, norm, sums, pixel, channel, mine, MATH: tl.constexpr):
+    """One layer's share of the gradient of a tile of `x`, and its norm's new sums."""
+    back = tl.zeros(x.shape, tl.float32)
+    for i in tl.static_range(len(weights)):
+        back = multiply(weights[i], tl.trans(gradients[i]), back, MATH)
+    back, share = through_activation(layer.into, back, x, norm.scale, norm.shift, pixel, channel, mine)
+    return share, (sums[0] + add_up(back, 1), sums[1] + add_up(back * (x.to(tl.float32) - norm.mean), 1))
+
+
+@triton.jit
+def store_totals(layer, weight_totals, sums, owned, panels):
     channels = layer.into.channels
     if layer.partials is not None:
         for i in tl.static_range(len(panels)):
@@ -114,7 +122,7 @@ def store_totals(layer, totals, owned, panels):
                 layer.partials, weight_totals[i], owned[:, None], channels, panels[i][None, :], count_columns(layer)
             )
     if layer.into.sums is not None:
-        store_pairs(layer.into.sums, tl.program_id(1), owned, channels, plain_sum, weighted_sum)
+        store_pairs(layer.into.sums, tl.program_id(1), owned, channels, sums[0], sums[1])
 
 
 @triton.jit
@@ -133,36 +141,45 @@ def conv_backward(
     panels = ()
     for panel in tl.static_range(PANELS):
         panels += (panel * DEPTH + tl.arange(0, DEPTH if panel < PANELS - 1 else LAST_DEPTH),)
-    constants = [load_constants(layer, owned, panels) for layer in layers]
-    totals = [zero_totals(owned, panels) for layer in layers]
-    tiles = (pixels + PIXELS - 1) // PIXELS
     channel = owned[:, None]
+    # Each of these has an entry for every layer.
+    weights = [load_weights(layer, channel, panels) for layer in layers]
+    terms = [load_panels_terms(layer, panels) for layer in layers]
+    norms = [load_coefficients(layer.into.activation, owned) for layer in layers]
+    totals = [zero_panels(owned, panels) for layer in layers]
+    sums = [(tl.zeros((CHANNELS,), tl.float32), tl.zeros((CHANNELS,), tl.float32)) for layer in layers]
+
+    tiles = (pixels + PIXELS - 1) // PIXELS
     next_x = load_input_tile(order, layers[0].into.x, tl.program_id(1), channel, pixels, PIXELS)
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         pixel = in_order(order, tile, tiles) * PIXELS + tl.arange(0, PIXELS)
         mine = pixel[None, :] < pixels
         x = as_accumulator(next_x)
-        # Triton pipelines only the gradients' loads. These two are issued early, so that the products hide them.
         result = None
-        if layers[0].into.ACCUMULATE:
-            result = load_rows(layers[0].into.rows, pixel[None, :], channel, mine)
-        new_totals = ()
-        for i in tl.static_range(len(layers)):
-            if i == len(layers) - 1:
+        new_totals, new_sums = (), ()
+        for i in tl.static_range(len(totals)):
+            gradients = ()
+            for j in tl.static_range(PANELS):
+                gradients += (load_panel(layers[i], terms[i][j], pixel[:, None], panels[j], pixels, MATH),)
+            new_totals += (add_to_weight_gradient(layers[i], totals[i], gradients, x, norms[i], MATH),)
+            # Triton pipelines only the gradients' loads. The next product hides these two, and registers are free now.
+            if i == 0 and layers[0].into.ACCUMULATE:
+                result = load_rows(layers[0].into.rows, pixel[None, :], channel, mine)
+            if i == len(totals) - 1:
                 next_x = load_input_tile(order, layers[0].into.x, tile + tl.num_programs(1), channel, pixels, PIXELS)
-            share, own_totals = layer_backward(
-                layers[i], constants[i], totals[i], x, pixel, owned, panels, pixels, MATH
+            share, own_sums = input_gradient(
+                layers[i], weights[i], gradients, x, norms[i], sums[i], pixel[None, :], channel, mine, MATH
             )
-            new_totals += (own_totals,)
+            new_sums += (own_sums,)
             if layers[0].into.rows.data is not None:
                 if result is not None:
                     share += result.to(tl.float32)
                 result = share.to(layers[0].into.rows.data.dtype.element_ty)  # which halves its registers
-        totals = new_totals
+        totals, sums = new_totals, new_sums
         if result is not None:
             store_rows(layers[0].into.rows, result, pixel[None, :], channel, mine)
-    for i in tl.static_range(len(layers)):
-        store_totals(layers[i], totals[i], owned, panels)
+    for i in tl.static_range(len(totals)):
+        store_totals(layers[i], totals[i], sums[i], owned, panels)
 
 
 class LayerArguments(NamedTuple):

@@ -78,10 +78,10 @@ def add_up_norms(norms, channel, ROWS: tl.constexpr, STORES: tl.constexpr):
     if norms[0].ACCUMULATE:
         slope = tl.load(norms[0].correction + 2 * channel, channel < norms[0].channels, 0.0)
         offset = tl.load(norms[0].correction + 2 * channel + 1, channel < norms[0].channels, 0.0)
-    for index in tl.static_range(len(norms)):
-        own_slope, own_offset = add_up_norm(norms[index], channel, ROWS, STORES)
-        slope += own_slope
-        offset += own_offset
+    terms = [add_up_norm(norm, channel, ROWS, STORES) for norm in norms]
+    for index in tl.static_range(len(terms)):
+        slope += terms[index][0]
+        offset += terms[index][1]
     return slope, offset
 
 
