@@ -255,11 +255,12 @@ def test_correction_and_dropout(subject):
     shape = (2, 12, 5, 7)
 
     def schedule(k, gradient, x, keep, sums, table):
-        terms, out = k.table(20, 2), k.image(shape)
+        terms, out, rest = k.table(20, 2), k.image(shape), k.image((2, 8, 5, 7))
         for accumulate in (False, True):
             k.finish_norm(sums, table, 1e-5, 70, NormGradients(correction=terms, accumulate=accumulate))
         k.correct(gradient[:, 8:], Correction(x[:, 8:], terms[8:], 3), Dropout(keep, 1.25), out)
-        return {"terms": terms[:8], "out": out}
+        k.correct(gradient[:, :8], Correction(x[:, :8], terms[:8], 4), None, rest)  # by the terms that were stored
+        return {"out": out, "rest": rest}
 
     gradient, x = subject.image(2, 20, 5, 7), subject.image(2, 20, 5, 7)
     gradient[0, 9, 0, 0], gradient[0, 10, 0, 0] = torch.nan, torch.inf
