@@ -190,3 +190,45 @@ def check_conv_backward(subject, shape, outputs, size, mode, margin=8, stride=1,
         subject.image(*wide),
     )
     subject.check(schedule, *images, weight, affine(inputs), expected=expected)
+
+
+def check_group_backward(subject, shape, outputs, layers, mode, expected=None):
+    """As in a block, each layer reads more channels than the next, and the group serves those that all of them read.
+
+    "corrected" and "frozen" apply to every layer, and "corrected:1" or "frozen:1" to that one alone.
+    """
+    shared = slice(0, shape[1])
+    widths = [shape[1] + 8 * (layers - layer) for layer in range(layers)]
+    wide, out_shape = (shape[0], widths[0], *shape[2:]), (shape[0], outputs, *shape[2:])
+
+    def has(word, layer):
+        return word in mode.split() or f"{word}:{layer}" in mode.split()
+
+    def schedule(k, x, so_far, *tensors):
+        out = so_far if "accumulate" in mode else k.image(wide)
+        convs, results = [], {"input": out}
+        for layer in range(layers):
+            gradient, y, terms, weight, table = tensors[layer::layers]
+            activation = Activation(table[:, shared], True)
+            accumulate = "accumulate" in mode or layer > 0
+            into = GradientSink(shape, out[:, shared], x[:, shared], activation, accumulate, sums=True)
+            weight_gradient = None
+            if not has("frozen", layer):
+                results[f"weight {layer}"] = k.allocate(weight.shape, weight.stride(), k.exact)
+                weight_gradient = results[f"weight {layer}"][:, shared]
+            correction = Correction(y, terms, 7 + 1000 * layer) if has("corrected", layer) else None
+            convs.append(ConvBackward(gradient, Filter(weight[:, shared]), into, weight_gradient, correction))
+        for layer, (conv, sums) in enumerate(zip(convs, k.group_backward(convs), strict=True)):
+            norm = finished(k, sums, conv.into.activation.affine)
+            results |= {f"{name} {layer}": result for name, result in norm.items()}
+        return results
+
+    x = subject.image(*wide)
+    x[:, shape[1] :] = torch.nan
+    tensors = (
+        *(subject.image(*out_shape) for _ in range(2 * layers)),
+        *(randn(outputs, 2) for _ in widths),
+        *(subject.weight(outputs, width, 1) for width in widths),
+        *(affine(width) for width in widths),
+    )
+    subject.check(schedule, x, subject.image(*wide), *tensors, expected=expected)

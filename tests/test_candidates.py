@@ -10,6 +10,7 @@ from primitive_checks import (
     affine,
     check_conv,
     check_conv_backward,
+    check_group_backward,
     check_stack,
     finished,
     statistics,
@@ -115,6 +116,10 @@ CASES = {
         case(check_conv_backward, images(160), 128, 1, "norm accumulate corrected"),
     ),
     "1x1 backward, TF32": ("tf32", "conv_backward", case(check_conv_backward, images(160), 128, 1, "norm accumulate")),
+    "pair backward": (
+        "bf16", "hopper_group_backward one_conv_at_a_time",
+        case(check_group_backward, images(160), 128, 2, "accumulate corrected"),
+    ),
     "3x3 backward": (
         "bf16", "hopper_dense_backward conv_backward finish", case(check_conv_backward, images(128), 32, 3, "norm"),
     ),

@@ -3,19 +3,33 @@
 import pytest
 import torch
 from helpers import COMPILED, DEVICE, DTYPES, ON_GPU, randn
-from primitive_checks import CHIP, Subject, affine, check_conv, check_conv_backward, check_stack, finished, statistics
+from primitive_checks import (
+    CHIP,
+    Subject,
+    affine,
+    check_conv,
+    check_conv_backward,
+    check_group_backward,
+    check_stack,
+    finished,
+    statistics,
+)
 
+from bbkernels.accuracy import relative_error
 from bbkernels.kernels import choice, recorder
 from bbkernels.kernels.operands import (
     Activation,
+    ConvBackward,
     Correction,
     Dropout,
+    Filter,
     GradientSink,
     NormGradients,
     NormParameters,
     RunningStatistics,
     Sink,
 )
+from bbkernels.kernels.runtime.tally import kernels_run
 
 pytestmark = pytest.mark.kernels
 
@@ -170,6 +184,76 @@ def test_conv_backward(subject, shape, outputs, size, mode, margin, stride):
 )
 def test_dense_backward_of_any_size(subject, shape, inputs, outputs, size, mode):
     check_conv_backward(subject, (shape[0], inputs, *shape[1:]), outputs, size, f"norm {mode}")
+
+
+@subjects("triton")
+@pytest.mark.parametrize(
+    ("shape", "outputs", "layers", "mode"),
+    [
+        ((2, 96, 9, 7), 128, 2, "accumulate corrected"),
+        ((2, 72, 5, 7), 128, 4, "corrected frozen"),
+        ((3, 37, 5, 11), 48, 4, "accumulate corrected"),
+        ((2, 21, 13, 1), 48, 2, ""),
+        ((2, 150, 6, 5), 192, 2, "accumulate corrected"),
+    ],
+)
+def test_group_backward(subject, shape, outputs, layers, mode):
+    check_group_backward(subject, shape, outputs, layers, mode)
+
+
+@subjects("hopper", large=True)
+@pytest.mark.parametrize(
+    ("shape", "mode"),
+    [
+        ((1, 32, 1, 1), "accumulate corrected"),
+        ((3, 72, 7, 7), "corrected"),
+        ((3, 128, 7, 7), "accumulate"),
+        ((2, 160, 13, 117), "accumulate corrected"),
+        ((2, 160, 13, 117), "frozen"),
+        ((2, 96, 9, 31), "accumulate corrected frozen"),
+        ((2, 96, 9, 31), "corrected:0"),
+        ((2, 96, 9, 31), "corrected:1"),
+        ((7, 320, 55, 57), "accumulate corrected"),
+    ],
+)
+def test_pair_backward_of_any_size(subject, shape, mode):
+    check_group_backward(subject, shape, 128, 2, mode, expected="hopper_group_backward")
+
+
+@subjects("hopper")
+@pytest.mark.parametrize(("layers", "mode"), [(4, "accumulate"), (2, "frozen:0")])
+def test_other_groups_are_left_to_other_kernels(subject, layers, mode):
+    with kernels_run() as names:
+        check_group_backward(subject, (1, 32, 5, 7), 128, layers, mode, expected="finish")
+    assert "hopper_group_backward" not in names
+
+
+@subjects("hopper")
+def test_a_layer_rounds_its_corrected_gradient_alike_in_a_pair_and_alone(subject):
+    """Other noise moves the weight's gradient far more than another order of its sums does."""
+    shape = (3, 64, 9, 11)
+
+    def schedule(k, tensors):
+        gradient, y, terms, x, out, weight, table = tensors
+        into = GradientSink(shape, out, x, Activation(table, True), accumulate=True)
+        results = {}
+
+        def conv(name, salt):
+            results[name] = k.allocate(weight.shape, weight.stride(), k.exact)
+            return ConvBackward(gradient, Filter(weight), into, results[name], Correction(y, terms, salt))
+
+        k.group_backward([conv("first", 7), conv("second", 12345)])
+        k.conv_backward(conv("first alone", 7))
+        k.conv_backward(conv("second alone", 12345))
+        return results
+
+    gradient, y = subject.image(3, 128, 9, 11), subject.image(3, 128, 9, 11)
+    x, out = subject.image(*shape), subject.image(*shape)
+    inputs = [gradient, y, randn(128, 2), x, out, subject.weight(128, 64, 1), affine(64)]
+    results = subject.run(schedule, inputs, "hopper_group_backward")
+    other_noise = relative_error(results["first"], results["second"])
+    assert relative_error(results["first"], results["first alone"]) < other_noise / 20
+    assert relative_error(results["second"], results["second alone"]) < other_noise / 20
 
 
 @subjects("hopper", "cudnn", large=True)

@@ -8,6 +8,7 @@ from . import composite, cudnn, schedule_options
 from .builder import Builder
 from .chip import Chip
 from .hopper import bottleneck, dense_backward, dense_layer, halo_conv, stem
+from .hopper import group_backward as hopper_group_backward
 from .problems import (
     AverageProblem,
     ConvBackwardProblem,
@@ -91,6 +92,7 @@ IMPLEMENTATIONS: dict[type, list[Implementation]] = {
         Implementation("cudnn", cudnn.backward_configurations, cudnn.record_backward, only_if_tuned),
     ],
     GroupProblem: [
+        Implementation("hopper_group_backward", hopper_group_backward.configurations, hopper_group_backward.record),
         Implementation("conv_backward", conv_backward.group_configurations, conv_backward.record_group),
         Implementation("one_conv_at_a_time", composite.always, composite.one_conv_at_a_time),
     ],

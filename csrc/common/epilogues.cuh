@@ -34,17 +34,23 @@ struct GradientSums {
   float plain = 0;     // of g
   float weighted = 0;  // of g * (x - mean)
 
-  // Takes the gradients of two pixels back through BN-ReLU of the packed `x_pair`, and adds them to the sums.
-  // Returns the packed `addend_pair` plus scale * g.
-  template <class T>
-  DEVICE uint32_t backpropagate(float2 g, uint32_t x_pair, const Affine& affine, bool relu, uint32_t addend_pair) {
-    const float2 x = unpack<T>(x_pair);
-    const float2 addend = unpack<T>(addend_pair);
+  // Takes the gradients of two pixels back through BN-ReLU of `x`, and adds them to the sums.
+  // Returns `addend` plus scale * g.
+  DEVICE float2 backpropagate(float2 g, float2 x, const Affine& affine, bool relu, float2 addend) {
     if (relu && affine(x.x) <= 0) g.x = 0;
     if (relu && affine(x.y) <= 0) g.y = 0;
     plain += g.x + g.y;
     weighted = fmaf(g.x, x.x - affine.mean, fmaf(g.y, x.y - affine.mean, weighted));
-    return pack<T>(fmaf(g.x, affine.scale, addend.x), fmaf(g.y, affine.scale, addend.y));
+    return {fmaf(g.x, affine.scale, addend.x), fmaf(g.y, affine.scale, addend.y)};
+  }
+
+  // The same on packed pairs.
+  template <class T>
+  DEVICE uint32_t backpropagate(float2 g, uint32_t x_pair, const Affine& affine, bool relu, uint32_t addend_pair) {
+    const float2 x = unpack<T>(x_pair);
+    const float2 addend = unpack<T>(addend_pair);
+    const float2 result = backpropagate(g, x, affine, relu, addend);
+    return pack<T>(result.x, result.y);
   }
 
   // Adds up the four neighbouring lanes that share a channel, into `sums`, which is [rows, channels, 2].
