@@ -27,6 +27,8 @@ MODULE_CALL_NAME = "_wrapped_call_impl"
 CALL_IMPLEMENTATION = "_call_impl"
 #: The method to which `Conv2d.forward` leaves its work.
 CONV_FORWARD = "_conv_forward"
+#: What a convolution pads by, as `F.pad` takes it, unless it pads with zeros.
+CONV_PADDING = "_reversed_padding_repeated_twice"
 #: The child in which the wrapper that `torch.compile` returns keeps the model.
 COMPILED_CHILD = "_orig_mod"
 #: F.max_pool2d and its like are closures that this module makes.
@@ -102,6 +104,19 @@ def engine_needs(node: Any) -> bool:
 def has_saved_tensors_hooks() -> bool:
     """As under checkpointing and offloading."""
     return _saved_tensors_hooks(False) is not None
+
+
+def process_group_named(name: str) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def backend_of(group: Any) -> str:
+    return str(group._get_backend_name())
+
+
+def inside_ddp() -> bool:
+    """Whether a DistributedDataParallel is running its forward pass."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module is not None
 
 
 def has_global_hooks() -> bool:

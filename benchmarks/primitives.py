@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from bbkernels.kernels.backend import Backend, Precision
-from bbkernels.kernels.operands import IDENTITY, Activation, ConvBackward, Correction, Filter, GradientSink, Pool, Sink
+from bbkernels.kernels.geometry import HALVING, STEM_POOL
+from bbkernels.kernels.operands import (
+    IDENTITY,
+    Activation,
+    ConvBackward,
+    Correction,
+    GradientSink,
+    Pool,
+    Sink,
+    square_filter,
+)
 from bbkernels.kernels.primitives import Primitives
 from bbkernels.kernels.runtime.gpu import chip_of, default_device
 from bbkernels.kernels.runtime.recording import Layout
@@ -43,13 +53,22 @@ def norm(affine: Tensor) -> Activation:
 @primitive("dense layer, inference", WIDE, (4, 320), NARROWING, (4, 128), GROWING, work=flops(WIDE, NARROWING, GROWING))
 def _(k: Primitives, x: Tensor, before: Tensor, first: Tensor, between: Tensor, second: Tensor) -> list[Tensor]:
     k.conv_stack(
-        x, norm(before), [(Filter(first), norm(between)), (Filter(second), IDENTITY)], None, Sink(out := k.image(THIN))
+        x,
+        norm(before),
+        [(square_filter(first), norm(between)), (square_filter(second), IDENTITY)],
+        None,
+        Sink(out := k.image(THIN)),
     )
     return [out]
 
 
 def conv(k: Primitives, x: Tensor, before: Tensor, weight: Tensor) -> list[Tensor]:
-    k.conv(x, norm(before), Filter(weight), Sink(out := k.image(Filter(weight).output_shape(x.shape)), measure=True))
+    k.conv(
+        x,
+        norm(before),
+        square_filter(weight),
+        Sink(out := k.image(square_filter(weight).output_shape(x.shape)), measure=True),
+    )
     return [out]
 
 
@@ -58,7 +77,7 @@ def conv_backward(
 ) -> list[Tensor]:
     out, weight_gradient = so_far[0] if so_far else k.image(x.shape), k.image(weight.shape, torch.float32)
     into = GradientSink(x.shape, out, x, norm(before), accumulate=bool(so_far), sums=True)
-    k.conv_backward(ConvBackward(gradient, Filter(weight), into, weight_gradient))
+    k.conv_backward(ConvBackward(gradient, square_filter(weight), into, weight_gradient))
     return [out, weight_gradient]
 
 
@@ -71,7 +90,11 @@ primitive("3x3 backward", THIN, BOTTLENECK, (4, 128), GROWING, work=2 * flops(TH
 @primitive("stem and pool", (BATCH, 3, 224, 224), (64, 3, 7, 7), (4, 64), work=flops(STEM, (64, 3, 7, 7)))
 def _(k: Primitives, x: Tensor, weight: Tensor, after: Tensor) -> list[Tensor]:
     k.conv_stack(
-        x, IDENTITY, [(Filter(weight, None, 2), norm(after))], Pool(3, None), Sink(out := k.image(STEM_POOLED))
+        x,
+        IDENTITY,
+        [(square_filter(weight, None, 2), norm(after))],
+        Pool(STEM_POOL, None),
+        Sink(out := k.image(STEM_POOLED)),
     )
     return [out]
 
@@ -84,27 +107,27 @@ def _(k: Primitives, x: Tensor, weight: Tensor, after: Tensor) -> list[Tensor]:
     work=flops((VGG_BATCH, 0, 224, 224), (64, 67, 3, 3)),
 )
 def _(k: Primitives, x: Tensor, *weights: Tensor) -> list[Tensor]:
-    convs = [(Filter(weight), Activation(relu=True)) for weight in weights]
-    k.conv_stack(x, IDENTITY, convs, Pool(2, None), Sink(out := k.image((VGG_BATCH, 64, 112, 112))))
+    convs = [(square_filter(weight), Activation(relu=True)) for weight in weights]
+    k.conv_stack(x, IDENTITY, convs, Pool(HALVING, None), Sink(out := k.image((VGG_BATCH, 64, 112, 112))))
     return [out]
 
 
 @primitive("max pool with statistics", STEM, (4, 64))
 def _(k: Primitives, x: Tensor, before: Tensor) -> list[Tensor]:
     out, winners = k.image(STEM_POOLED), k.image(STEM_POOLED, torch.uint8)
-    k.max_pool(x, norm(before), 3, Sink(out, measure=True), winners)
+    k.max_pool(x, norm(before), STEM_POOL, Sink(out, measure=True), winners)
     return [out, winners]
 
 
 @primitive("average", WIDE, (4, 320))
 def _(k: Primitives, x: Tensor, before: Tensor) -> list[Tensor]:
-    k.average(x, norm(before), 2, Sink(out := k.image(POOLED)))
+    k.average(x, norm(before), HALVING, Sink(out := k.image(POOLED)))
     return [out]
 
 
 @primitive("average backward", POOLED, WIDE, (4, 320))
 def _(k: Primitives, gradient: Tensor, x: Tensor, before: Tensor) -> list[Tensor]:
-    k.average_backward(gradient, 2, GradientSink(WIDE, out := k.image(WIDE), x, norm(before), sums=True))
+    k.average_backward(gradient, HALVING, GradientSink(WIDE, out := k.image(WIDE), x, norm(before), sums=True))
     return [out]
 
 

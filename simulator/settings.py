@@ -12,6 +12,7 @@ from bbkernels.kernels.runtime.gpu import SUPPLIER_VARIABLE
 
 ROOT = Path(__file__).resolve().parents[1]
 CHIPS = {
+    75: Chip(75, 40, 65536),  # T4
     80: Chip(80, 108, 166912),  # A100
     86: Chip(86, 82, 101376),  # RTX 3090
     89: Chip(89, 128, 101376),  # RTX 4090

@@ -11,7 +11,7 @@ from bbkernels.kernels.chip import Chip
 from bbkernels.kernels.runtime.compiler import compile_all
 from bbkernels.kernels.runtime.recording import Launch, Layout
 from bbkernels.nn.chain import Chain
-from bbkernels.nn.head import HEAD
+from bbkernels.nn.head import HEADS
 from bbkernels.nn.reader import Reader
 from bbkernels.nn.runs import find_runs
 from bbkernels.ops.program import Program
@@ -25,7 +25,7 @@ TF32, FP32 = Precision(torch.float32, tf32=True), Precision(torch.float32)
 
 
 def launches(model, shape, precision, training, chip, input_gradient=True):
-    children = [*model.features.named_children(), *(HEAD if isinstance(model, bbkernels.DenseNet) else [])]
+    children = [*model.features.named_children(), *(HEADS[2] if isinstance(model, bbkernels.DenseNet) else [])]
     model.train(training)
     chain, x = (
         Chain(find_runs(children, False, Reader()), Reader()),

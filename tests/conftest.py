@@ -15,6 +15,7 @@ if not COMPILED:
 import bbkernels
 from bbkernels.kernels.runtime.recording import Layout
 from bbkernels.kernels.tuning_file import choices_for
+from bbkernels.nn import dispatch
 from bbkernels.ops.cache import forget_programs
 
 GUARD = 256
@@ -87,3 +88,10 @@ def fresh_programs():
 def no_tf32():
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         yield
+
+
+@pytest.fixture
+def on_reference(monkeypatch, fresh_programs):
+    """Schedules run on the reference primitives, which are quick, and take float64."""
+    monkeypatch.setattr(dispatch, "why_no_kernels", lambda *_: None)
+    monkeypatch.setattr(dispatch, "chip_of", lambda _: None)

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import HealthCheck, Phase, settings
 from torch import nn
 
 import bbkernels
@@ -13,8 +14,11 @@ ROOT = Path(__file__).parents[1]
 DEVICE = default_device()
 ON_GPU = DEVICE.type == "cuda"
 COMPILED = gpu_of(DEVICE) is not None  # on a GPU or in the simulator, rather than in the interpreter
+HAS_BF16 = not COMPILED or gpu_of(DEVICE).chip.capability >= 80
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
+seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+without_shrinking = settings(seeded, phases=[Phase.generate])  # which takes minutes where an example runs a network
 
 
 def randn(*shape, dtype=torch.float32, channels_last=False):
@@ -25,14 +29,14 @@ def randn(*shape, dtype=torch.float32, channels_last=False):
 def trained(model):
     """Give norms and biases values like a trained network's, some scales negative."""
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
             if module.affine:
                 module.weight.data.uniform_(0.5, 1.5)[::5] *= -1
                 module.bias.data.normal_(0.1, 0.3)
             if module.track_running_stats:
                 module.running_mean.normal_(0, 0.3)
                 module.running_var.uniform_(0.5, 2)
-        elif isinstance(module, nn.Conv2d) and module.bias is not None:
+        elif isinstance(module, nn.modules.conv._ConvNd) and module.bias is not None:
             module.bias.data.normal_(0, 0.3)
     return model.to(DEVICE)
 

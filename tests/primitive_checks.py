@@ -9,17 +9,18 @@ from bbkernels.accuracy import floor_of, relative_error
 from bbkernels.kernels.backend import Backend, Precision
 from bbkernels.kernels.chip import Chip
 from bbkernels.kernels.choice import Chooser
+from bbkernels.kernels.geometry import square
 from bbkernels.kernels.operands import (
     IDENTITY,
     Activation,
     ConvBackward,
     Correction,
-    Filter,
     GradientSink,
     NormGradients,
     Pool,
     Sink,
     channels_last_strides,
+    square_filter,
 )
 from bbkernels.kernels.runtime.gpu import chip_of
 from bbkernels.kernels.runtime.recording import Layout
@@ -117,7 +118,7 @@ def check_conv(subject, shape, outputs, size, mode, margin=8, stride=1, expected
         buffer[0, 0, 2, 3], buffer[-1, 1, -1, -1] = torch.nan, torch.nan
 
     def schedule(k, buffer, weight, bias, before, after):
-        filter = Filter(weight, bias if "bias" in mode else None, stride)
+        filter = square_filter(weight, bias if "bias" in mode else None, stride)
         batch, _, height, width = filter.output_shape(shape)
         out = k.image((batch, outputs + 2 * margin, height, width))
         finish = Activation(after if "affine" in mode else None, "relu" in mode)
@@ -142,7 +143,7 @@ def check_stack(subject, shape, layers, pool, winners=False, expected=None, norm
     def schedule(k, x, before, *tensors):
         convs, out_shape = [], shape
         for weight, table, bias in zip(tensors[::3], tensors[1::3], tensors[2::3], strict=True):
-            filter = Filter(weight, None if norm else bias, 2 if weight.shape[2] == 7 else 1)
+            filter = square_filter(weight, None if norm else bias, 2 if weight.shape[2] == 7 else 1)
             convs.append((filter, Activation(table if norm else None, True)))
             out_shape = filter.output_shape(out_shape)
         if pool:
@@ -151,7 +152,11 @@ def check_stack(subject, shape, layers, pool, winners=False, expected=None, norm
             convs[-1] = (convs[-1][0], IDENTITY)
         out, won = k.image(out_shape), k.image(out_shape, torch.uint8) if winners else None
         k.conv_stack(
-            x, IDENTITY if pool else Activation(before, True), convs, Pool(pool, won) if pool else None, Sink(out)
+            x,
+            IDENTITY if pool else Activation(before, True),
+            convs,
+            Pool(square(pool, 2, pool - 2), won) if pool else None,
+            Sink(out),
         )
         return {"out": out, "winners": won}
 
@@ -168,7 +173,7 @@ def check_conv_backward(subject, shape, outputs, size, mode, margin=8, stride=1,
     weight = subject.weight(outputs, inputs, size)
     if "channels_last" in mode:
         weight = weight.contiguous(memory_format=torch.channels_last)
-    out_shape = Filter(weight, None, stride).output_shape(shape)
+    out_shape = square_filter(weight, None, stride).output_shape(shape)
     wide = (shape[0], inputs + margin, *shape[2:])
 
     def schedule(k, gradient, y, terms, x, so_far, weight, table):
@@ -177,7 +182,7 @@ def check_conv_backward(subject, shape, outputs, size, mode, margin=8, stride=1,
         out = so_far if "accumulate" in mode else k.image(wide)
         into = GradientSink(shape, out[:, :inputs], x[:, :inputs], activation, "accumulate" in mode, activation.relu)
         weight_gradient = None if "frozen" in mode else k.allocate(weight.shape, weight.stride(), k.exact)
-        filter = Filter(weight, None, stride)
+        filter = square_filter(weight, None, stride)
         correction = Correction(y, terms, 7) if "corrected" in mode else None
         sums = k.conv_backward(ConvBackward(gradient, filter, into, weight_gradient, correction))
         return {"input": out, "weight": weight_gradient} | ({} if sums is None else finished(k, sums, table))
@@ -217,7 +222,7 @@ def check_group_backward(subject, shape, outputs, layers, mode, expected=None):
                 results[f"weight {layer}"] = k.allocate(weight.shape, weight.stride(), k.exact)
                 weight_gradient = results[f"weight {layer}"][:, shared]
             correction = Correction(y, terms, 7 + 1000 * layer) if has("corrected", layer) else None
-            convs.append(ConvBackward(gradient, Filter(weight[:, shared]), into, weight_gradient, correction))
+            convs.append(ConvBackward(gradient, square_filter(weight[:, shared]), into, weight_gradient, correction))
         for layer, (conv, sums) in enumerate(zip(convs, k.group_backward(convs), strict=True)):
             norm = finished(k, sums, conv.into.activation.affine)
             results |= {f"{name} {layer}": result for name, result in norm.items()}

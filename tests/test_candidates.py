@@ -18,6 +18,7 @@ from primitive_checks import (
 
 from bbkernels.kernels import choice, recorder
 from bbkernels.kernels.choice import Chooser, candidates
+from bbkernels.kernels.geometry import HALVING, STEM_POOL
 from bbkernels.kernels.operands import Activation, GradientSink, Sink
 from bbkernels.kernels.runtime.compiler import TooLarge
 from bbkernels.kernels.runtime.recording import Layout
@@ -73,8 +74,10 @@ def max_pool_and_back(subject, expected):
 
     def schedule(k, x, gradient, table):
         out, winners, back = k.image(pooled), k.image(pooled, torch.uint8), k.image(shape)
-        partials = k.max_pool(x, Activation(table, True), 3, Sink(out, measure=True), winners)
-        sums = k.max_pool_backward(gradient, winners, 3, GradientSink(shape, back, x, Activation(table), sums=True))
+        partials = k.max_pool(x, Activation(table, True), STEM_POOL, Sink(out, measure=True), winners)
+        sums = k.max_pool_backward(
+            gradient, winners, STEM_POOL, GradientSink(shape, back, x, Activation(table), sums=True)
+        )
         return {"out": out, "back": back, "statistics": statistics(k, partials)} | finished(k, sums, table)
 
     subject.check(schedule, subject.image(*shape).round(), subject.image(*pooled), affine(72), expected=expected)
@@ -83,7 +86,7 @@ def max_pool_and_back(subject, expected):
 def average(subject, expected):
     def schedule(k, x, table):
         out = k.image((3, 136, 9, 8))
-        partials = k.average(x, Activation(table, True), 2, Sink(out, measure=True))
+        partials = k.average(x, Activation(table, True), HALVING, Sink(out, measure=True))
         return {"out": out, "statistics": statistics(k, partials)}
 
     subject.check(schedule, subject.image(3, 136, 19, 17), affine(136), expected=expected)

@@ -17,17 +17,18 @@ from primitive_checks import (
 
 from bbkernels.accuracy import relative_error
 from bbkernels.kernels import choice, recorder
+from bbkernels.kernels.geometry import HALVING, ONE_PIXEL, WHOLE_IMAGE, square
 from bbkernels.kernels.operands import (
     Activation,
     ConvBackward,
     Correction,
     Dropout,
-    Filter,
     GradientSink,
     NormGradients,
     NormParameters,
     RunningStatistics,
     Sink,
+    square_filter,
 )
 from bbkernels.kernels.runtime.tally import kernels_run
 
@@ -240,7 +241,7 @@ def test_a_layer_rounds_its_corrected_gradient_alike_in_a_pair_and_alone(subject
 
         def conv(name, salt):
             results[name] = k.allocate(weight.shape, weight.stride(), k.exact)
-            return ConvBackward(gradient, Filter(weight), into, results[name], Correction(y, terms, salt))
+            return ConvBackward(gradient, square_filter(weight), into, results[name], Correction(y, terms, salt))
 
         k.group_backward([conv("first", 7), conv("second", 12345)])
         k.conv_backward(conv("first alone", 7))
@@ -271,14 +272,17 @@ def test_wide_conv_backward(subject, shape, outputs, mode):
 )
 def test_max_pool_and_its_gradient_with_ties_and_nan(subject, size, norm, relu):
     shape, pooled = (2, 24, 9, 12), (2, 24, (7 + size) // 2, 6)
+    window = square(size, 2, size - 2)
     x = subject.image(*shape).round()
     x[1, 2, 3, 3], x[0, 5, :2, :2] = torch.nan, -torch.inf
 
     def schedule(k, x, gradient, table):
         table = table if norm else None
         out, winners, back = k.image(pooled), k.image(pooled, torch.uint8), k.image(shape)
-        partials = k.max_pool(x, Activation(table, relu), size, Sink(out, measure=True), winners)
-        sums = k.max_pool_backward(gradient, winners, size, GradientSink(shape, back, x, Activation(table), sums=True))
+        partials = k.max_pool(x, Activation(table, relu), window, Sink(out, measure=True), winners)
+        sums = k.max_pool_backward(
+            gradient, winners, window, GradientSink(shape, back, x, Activation(table), sums=True)
+        )
         return {"out": out, "winners": winners, "back": back, "statistics": statistics(k, partials)} | finished(
             k, sums, table
         )
@@ -287,15 +291,15 @@ def test_max_pool_and_its_gradient_with_ties_and_nan(subject, size, norm, relu):
 
 
 @subjects("triton")
-@pytest.mark.parametrize(("size", "pooled"), [(0, (1, 1)), (1, (9, 7)), (2, (4, 3))])
+@pytest.mark.parametrize(("window", "pooled"), [(WHOLE_IMAGE, (1, 1)), (ONE_PIXEL, (9, 7)), (HALVING, (4, 3))])
 @pytest.mark.parametrize("channels", [13, 136])
-def test_average_and_its_gradient(subject, size, pooled, channels):
+def test_average_and_its_gradient(subject, window, pooled, channels):
     shape, out_shape = (3, channels, 9, 7), (3, channels, *pooled)
 
     def schedule(k, x, gradient, table):
         out, back, activation = k.image(out_shape), k.image(shape), Activation(table, True)
-        partials = k.average(x, activation, size, Sink(out, measure=True))
-        sums = k.average_backward(gradient, size, GradientSink(shape, back, x, activation, sums=True))
+        partials = k.average(x, activation, window, Sink(out, measure=True))
+        sums = k.average_backward(gradient, window, GradientSink(shape, back, x, activation, sums=True))
         return {"out": out, "back": back, "statistics": statistics(k, partials)} | finished(k, sums, table)
 
     subject.check(schedule, subject.image(*shape), subject.image(*out_shape), affine(channels))

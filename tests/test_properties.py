@@ -10,11 +10,13 @@ from helpers import (
     clear_of_kinks,
     randn,
     results,
+    seeded,
     small_densenet,
     stock,
     trained,
+    without_shrinking,
 )
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bbkernels
@@ -23,8 +25,6 @@ from bbkernels.kernels.hopper.dense_layer import ROUND_PIXELS, WIDEST_STRIP, wal
 from bbkernels.kernels.runtime.plan import pack_arena
 from bbkernels.kernels.runtime.recording import Layout
 
-seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-without_shrinking = settings(seeded, phases=[Phase.generate])  # which takes minutes where an example runs a network
 densenets = st.builds(
     lambda **options: lambda: small_densenet(**options),
     growth_rate=st.integers(1, 13),

@@ -13,7 +13,7 @@ import bbkernels
 from bbkernels.kernels import tuning_file
 from bbkernels.kernels.backend import Backend, Precision
 from bbkernels.kernels.choice import Chooser, candidates
-from bbkernels.kernels.operands import IDENTITY, Filter, Sink, channels_last_strides
+from bbkernels.kernels.operands import IDENTITY, Sink, channels_last_strides, square_filter
 from bbkernels.kernels.runtime.recording import Layout
 
 GPU = "NVIDIA GeForce RTX 4090"
@@ -105,7 +105,7 @@ def test_ranks_that_write_at_once_lose_nothing():
 
 def decide(tuned, batch=64, inputs=200, outputs=96, chip=CHIPS[89]):
     def schedule(k, tensors):
-        k.conv(tensors[0], IDENTITY, Filter(tensors[1]), Sink(k.image((batch, outputs, 28, 28))))
+        k.conv(tensors[0], IDENTITY, square_filter(tensors[1]), Sink(k.image((batch, outputs, 28, 28))))
         return {}
 
     shapes = (batch, inputs, 28, 28), (outputs, inputs, 1, 1)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import filters
 from .filters import FilterLayout
+from .geometry import ONE_PIXEL
 from .jobs import Jobs
 from .operands import Activation, Filter, GradientSink, Partials, Sink
 from .primitives import Allocator
@@ -68,7 +69,7 @@ class Builder(Allocator):
     def copy(self, x: Tensor, before: Activation) -> Tensor:
         """`before(x)` in a buffer of its own."""
         copy = self.image(x.shape)
-        self.serve(AverageProblem(x, before, 1, Sink(copy)))
+        self.serve(AverageProblem(x, before, ONE_PIXEL, Sink(copy)))
         return copy
 
     def activated(self, x: Tensor, before: Activation) -> Tensor:

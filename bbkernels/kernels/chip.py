@@ -16,6 +16,11 @@ class Chip:
         return self.capability == 0
 
     @property
+    def multiplies(self) -> bool:
+        """Whether our kernels compute convolutions. Before sm_80 Triton leaves the tensor cores idle, so cuDNN does."""
+        return self.interpreted or self.capability >= 80
+
+    @property
     def operands_in_registers(self) -> bool:
         """Whether products use `mma.sync`, where each warp first loads both operands from shared memory."""
         return not 90 <= self.capability < 120

@@ -22,8 +22,10 @@ from .problems import (
     InputGradientProblem,
     MaxPoolProblem,
     PackImageProblem,
+    PadProblem,
     StackProblem,
     StageProblem,
+    UnpadProblem,
     UnpoolProblem,
     WeightGradientProblem,
 )
@@ -38,8 +40,10 @@ from .triton import (
     image_weight_gradient,
     max_pool,
     pack_image,
+    pad,
     strided_gradient,
     thin_conv,
+    unpad,
     unpool,
     weight_gradient,
 )
@@ -63,6 +67,16 @@ class Implementation(NamedTuple):
     record: Callable[[Builder, Any, Any], Any]
     #: Whether it may serve a problem that has not been tuned.
     rule: Callable[[Any, Chip], bool] = by_default
+    #: Whether it also takes the convolutions that our kernels cannot compute. There its rule does not count.
+    any_filter: bool = False
+
+
+def on_cudnn(
+    configurations: Callable[[Any, Chip], Sequence[Any]],
+    record: Callable[[Builder, Any, Any], Any],
+    rule: Callable[[Any, Chip], bool],
+) -> Implementation:
+    return Implementation("cudnn", configurations, record, rule, any_filter=True)
 
 
 #: For each kind of problem, in the rules' order of preference.
@@ -72,7 +86,7 @@ IMPLEMENTATIONS: dict[type, list[Implementation]] = {
         Implementation("hopper_bottleneck", bottleneck.configurations, bottleneck.record),
         Implementation("hopper_stem", stem.conv_configurations, stem.record_conv),
         Implementation("hopper_halo_conv", halo_conv.conv_configurations, halo_conv.record_conv, halo_conv.fills_tiles),
-        Implementation("cudnn", cudnn.configurations, cudnn.record, cudnn.is_wide),
+        on_cudnn(cudnn.configurations, cudnn.record, cudnn.is_wide),
         Implementation("thin_conv", thin_conv.configurations, thin_conv.record, thin_conv.pays),
         Implementation("conv", conv.configurations, conv.record),
     ],
@@ -82,14 +96,14 @@ IMPLEMENTATIONS: dict[type, list[Implementation]] = {
         Implementation(
             "hopper_halo_conv", halo_conv.stack_configurations, halo_conv.record_stack, halo_conv.fills_tiles
         ),
-        Implementation("layer_by_layer", composite.always, composite.layer_by_layer),
+        Implementation("layer_by_layer", composite.always, composite.layer_by_layer, any_filter=True),
     ],
     ConvBackwardProblem: [
         Implementation("hopper_dense_backward", dense_backward.configurations, dense_backward.record),
         Implementation("conv_backward", conv_backward.configurations, conv_backward.record),
         Implementation("one_gradient_at_a_time", composite.unless_corrected, composite.one_gradient_at_a_time),
-        Implementation("correct_first", composite.if_corrected, composite.correct_first),
-        Implementation("cudnn", cudnn.backward_configurations, cudnn.record_backward, only_if_tuned),
+        Implementation("correct_first", composite.if_corrected, composite.correct_first, any_filter=True),
+        on_cudnn(cudnn.backward_configurations, cudnn.record_backward, only_if_tuned),
     ],
     GroupProblem: [
         Implementation("hopper_group_backward", hopper_group_backward.configurations, hopper_group_backward.record),
@@ -98,16 +112,17 @@ IMPLEMENTATIONS: dict[type, list[Implementation]] = {
     ],
     ImageWeightGradientProblem: [
         Implementation("image_weight_gradient", image_weight_gradient.configurations, image_weight_gradient.record),
+        on_cudnn(cudnn.configurations, cudnn.record_image_weight_gradient, only_if_tuned),
     ],
     WeightGradientProblem: [
-        Implementation("cudnn", cudnn.configurations, cudnn.record_weight_gradient, cudnn.is_wide),
+        on_cudnn(cudnn.configurations, cudnn.record_weight_gradient, cudnn.is_wide),
         Implementation("weight_gradient", weight_gradient.configurations, weight_gradient.record),
     ],
     InputGradientProblem: [
         Implementation(
             "hopper_halo_conv", halo_conv.gradient_configurations, halo_conv.record_gradient, halo_conv.fills_tiles
         ),
-        Implementation("cudnn", cudnn.configurations, cudnn.record_input_gradient, cudnn.is_wide),
+        on_cudnn(cudnn.configurations, cudnn.record_input_gradient, cudnn.is_wide),
         Implementation("strided_gradient", strided_gradient.configurations, strided_gradient.record),
         Implementation("thin_conv", thin_conv.configurations, thin_conv.record, thin_conv.pays),
         Implementation("conv", conv.configurations, conv.record),
@@ -115,6 +130,8 @@ IMPLEMENTATIONS: dict[type, list[Implementation]] = {
     MaxPoolProblem: [Implementation("max_pool", max_pool.configurations, max_pool.record)],
     AverageProblem: [Implementation("average", average.configurations, average.record)],
     UnpoolProblem: [Implementation("unpool", unpool.configurations, unpool.record)],
+    PadProblem: [Implementation("pad", pad.configurations, pad.record)],
+    UnpadProblem: [Implementation("unpad", unpad.configurations, unpad.record)],
     CorrectProblem: [Implementation("correct", correct.configurations, correct.record)],
     PackImageProblem: [Implementation("pack_image", pack_image.configurations, pack_image.record)],
     FoldBatchProblem: [Implementation("fold_batch", fold_batch.configurations, fold_batch.record)],
@@ -146,13 +163,21 @@ class Candidate(NamedTuple):
         return " ".join([self.implementation.name, *(f"{key}={value}" for key, value in options.items() if value)])
 
 
+def is_beyond_our_kernels(problem: Problem, chip: Chip) -> bool:
+    return not all(chip.multiplies and filter.geometry.is_usual for filter in problem.filters())
+
+
 def candidates(problem: Problem, chip: Chip) -> Iterator[Candidate]:
+    beyond = is_beyond_our_kernels(problem, chip)
     for implementation in IMPLEMENTATIONS[type(problem)]:
-        for configuration in dict.fromkeys(implementation.configurations(problem, chip)):
-            yield Candidate(implementation, configuration)
+        if implementation.any_filter or not beyond:
+            for configuration in dict.fromkeys(implementation.configurations(problem, chip)):
+                yield Candidate(implementation, configuration)
 
 
 def by_rule(problem: Problem, chip: Chip) -> Candidate:
+    if is_beyond_our_kernels(problem, chip):
+        return next(candidates(problem, chip))
     for implementation in IMPLEMENTATIONS[type(problem)]:
         configurations = implementation.configurations(problem, chip)
         if configurations and implementation.rule(problem, chip):

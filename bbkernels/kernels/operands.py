@@ -1,17 +1,20 @@
 """What the primitives take.
 
-Images have PyTorch's shape [batch, channels, height, width] and lie channels-last in memory, perhaps
-as a range of channels in a wider buffer. Only `conv` on an image filter takes other strides.
+Images have PyTorch's shape, [batch, channels, height, width] or with one or three spatial axes. They lie channels-last
+in memory, perhaps as a range of channels in a wider buffer. Only `conv` on an image filter takes other strides.
 
 The records hold tensors. In a problem (problems.py) the same records hold the tensors' specs.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol
 
 from torch import Tensor
 from typing_extensions import TypeVar
 
+from .collectives import Ranks
+from .geometry import Geometry, Window, square
 from .sizes import ceil_div, next_power_of_two
 
 
@@ -51,11 +54,11 @@ IDENTITY: Activation[Any] = Activation()
 
 @dataclass(frozen=True)
 class Filter(Generic[T]):
-    """A square convolution padded by half its size, with its weight as the module holds it."""
+    """A convolution, with its weight as the module holds it."""
 
     weight: T
-    bias: T | None = None
-    stride: int = 1
+    bias: T | None
+    geometry: Geometry
     packed: T | None = None  # where the forward pass leaves the packed image, and the backward pass finds it
 
     @property
@@ -64,18 +67,30 @@ class Filter(Generic[T]):
 
     @property
     def inputs(self) -> int:
-        return self.weight.shape[1]
+        return self.weight.shape[1] * self.geometry.groups
 
     @property
     def size(self) -> int:
+        """Of a usual filter, which is square."""
         return self.weight.shape[2]
 
     @property
+    def stride(self) -> int:
+        """Likewise."""
+        return self.geometry.window.stride[0]
+
+    @property
     def reads_image(self) -> bool:
-        return reads_image(self.weight.shape, self.stride)
+        return reads_image(self.weight.shape, self.geometry)
 
     def output_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape[0], self.outputs, *((size - 1) // self.stride + 1 for size in shape[2:])
+        return shape[0], self.outputs, *self.geometry.positions(shape[2:])
+
+
+def square_filter(weight: Tensor, bias: Tensor | None = None, stride: int = 1) -> Filter:
+    """One that is padded by half its size."""
+    size = weight.shape[2]
+    return Filter(weight, bias, Geometry(square(size, stride, size // 2, rank=weight.dim() - 2)))
 
 
 def packed_channels(channels: int) -> int:
@@ -94,9 +109,10 @@ def inside_border(packed: Tensor, shape: tuple[int, ...], size: int) -> Tensor:
     return packed[:, : shape[1], border : border + shape[2], border : border + shape[3]]
 
 
-def reads_image(weight: tuple[int, ...], stride: int) -> bool:
-    """Whether a filter's input has too few channels to be read in place, and is packed first."""
-    return stride > 1 or (weight[2] > 1 and weight[1] <= MOST_IMAGE_CHANNELS)
+def reads_image(weight: tuple[int, ...], geometry: Geometry) -> bool:
+    """Whether a usual filter's input has too few channels to be read in place, and is packed first."""
+    narrow = geometry.window.stride[0] > 1 or (weight[2] > 1 and weight[1] <= MOST_IMAGE_CHANNELS)
+    return narrow and geometry.is_usual
 
 
 @dataclass(frozen=True)
@@ -107,7 +123,7 @@ class Dropout(Generic[T]):
 
 @dataclass(frozen=True)
 class Pool(Generic[T]):
-    size: int
+    window: Window
     winners: T | None
 
 
@@ -170,7 +186,7 @@ class Unpooled(Generic[T]):
 
     gradient: T
     winners: T
-    size: int
+    window: Window
     affine: T | None
 
 
@@ -197,6 +213,15 @@ class NormParameters(Generic[T]):
 
 
 @dataclass(frozen=True)
+class Synchronized:
+    """What a BN keeps that takes its statistics over several ranks."""
+
+    ranks: Ranks
+    message: Tensor  # this rank's statistics, as collectives.py describes them
+    total: Tensor  # one value: the pixels of all ranks
+
+
+@dataclass(frozen=True)
 class RunningStatistics:
     mean: Tensor
     variance: Tensor
@@ -216,7 +241,7 @@ class NormGradients(Generic[T]):
 
 
 def pixels(shape: tuple[int, ...]) -> int:
-    return shape[0] * shape[2] * shape[3]
+    return shape[0] * math.prod(shape[2:])
 
 
 def aligned(channels: int) -> int:
@@ -225,10 +250,13 @@ def aligned(channels: int) -> int:
 
 
 def channels_last_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    _, channels, height, width = shape
-    return height * width * channels, 1, width * channels, channels
+    strides = [shape[1]]
+    for extent in shape[:1:-1]:
+        strides.insert(0, strides[0] * extent)
+    return strides[0], 1, *strides[1:]
 
 
-def window_of(size: int, shape: tuple[int, ...]) -> tuple[int, int]:
-    """The rows and columns that an average of `size` covers. Size 0 is the whole image."""
-    return (size, size) if size else (shape[2], shape[3])
+def as_planes(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """The batch, height and width of a 2-D image with the same pixels, for a kernel that takes each by itself."""
+    *outer, height, width = (shape[0], 1, shape[2]) if len(shape) == 3 else (shape[0], *shape[2:])
+    return math.prod(outer), height, width

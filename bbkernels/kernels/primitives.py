@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from .geometry import Window
 from .operands import (
     IDENTITY,
     Activation,
@@ -22,6 +23,7 @@ from .operands import (
     Pool,
     RunningStatistics,
     Sink,
+    Synchronized,
     Unpooled,
     channels_last_strides,
 )
@@ -79,22 +81,24 @@ class Primitives(Allocator):
         """The weight gradient of a convolution of an image, whose result went through a norm and a max pool."""
 
     @abstractmethod
-    def max_pool(self, x: Tensor, before: Activation, size: int, out: Sink, winners: Tensor | None) -> Partials | None:
-        """Pool `before(x)` at stride 2: size 2, or size 3 with padding.
+    def max_pool(
+        self, x: Tensor, before: Activation, window: Window, out: Sink, winners: Tensor | None
+    ) -> Partials | None:
+        """Pool `before(x)`.
 
         `winners` receives the first tap that holds each maximum, or NO_WINNER where ReLU cut it.
         """
 
     @abstractmethod
-    def max_pool_backward(self, gradient: Tensor, winners: Tensor, size: int, into: GradientSink) -> Tensor | None:
+    def max_pool_backward(self, gradient: Tensor, winners: Tensor, window: Window, into: GradientSink) -> Tensor | None:
         """Send each gradient to its winner."""
 
     @abstractmethod
-    def average(self, x: Tensor, before: Activation, size: int, out: Sink) -> Partials | None:
-        """Average `before(x)` over disjoint windows. Size 1 copies; size 0 is global pooling."""
+    def average(self, x: Tensor, before: Activation, window: Window, out: Sink) -> Partials | None:
+        """Average `before(x)` over each window. ONE_PIXEL makes it a copy."""
 
     @abstractmethod
-    def average_backward(self, gradient: Tensor, size: int, into: GradientSink) -> Tensor | None:
+    def average_backward(self, gradient: Tensor, window: Window, into: GradientSink) -> Tensor | None:
         """Spread each gradient over its window."""
 
     @abstractmethod
@@ -113,7 +117,17 @@ class Primitives(Allocator):
         fill `affine` from all of them, if there is a norm."""
 
     @abstractmethod
-    def update_running(self, running: RunningStatistics, affine: Tensor, count: int) -> None:
+    def fold_ranks(
+        self, moments: Tensor, count: int, parameters: NormParameters, affine: Tensor, sync: Synchronized
+    ) -> None:
+        """Fill `affine` and `sync` from the statistics of every rank. This one has `moments`, of `count` pixels."""
+
+    @abstractmethod
+    def repeat_gather(self, sync: Synchronized) -> None:
+        """Send this rank's statistics again, for ranks that are recomputing the norm."""
+
+    @abstractmethod
+    def update_running(self, running: RunningStatistics, affine: Tensor, count: int | Tensor) -> None:
         """Blend in the statistics of a batch of `count` pixels, and count the batch."""
 
     @abstractmethod
@@ -121,6 +135,10 @@ class Primitives(Allocator):
         self, sums: Tensor, affine: Tensor | None, eps: float, count: int | None, out: NormGradients
     ) -> None:
         """Turn a GradientSink's sums into `out`. `count` is None under running statistics."""
+
+    @abstractmethod
+    def finish_ranks(self, sums: Tensor, affine: Tensor, eps: float, sync: Synchronized, out: NormGradients) -> None:
+        """After `finish_norm` without a count, add what all ranks' sums contribute to `correction` and `conv_bias`."""
 
     @abstractmethod
     def correct(self, gradient: Tensor, correction: Correction | None, dropout: Dropout | None, out: Tensor) -> None:
@@ -156,4 +174,4 @@ class Primitives(Allocator):
             x, before = between, IDENTITY
         assert pool is not None
         # The ReLU again, so that the winners record its mask.
-        return self.max_pool(x, Activation(relu=after.relu), pool.size, out, pool.winners)
+        return self.max_pool(x, Activation(relu=after.relu), pool.window, out, pool.winners)

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from typing import Generic
+from typing import Any, Generic
 
-from . import filters
+from .filters import FilterLayout
+from .geometry import Border, Window
 from .operands import (
     Activation,
     ConvBackward,
@@ -77,6 +78,9 @@ class StackProblem(Problem, Generic[T]):
     def flops(self: "StackProblem[Spec]") -> int:
         return sum(flops_of(filter, self.x) // filter.stride**2 for filter, _ in self.convs)
 
+    def filters(self) -> list[Filter[Any]]:
+        return [filter for filter, _ in self.convs]
+
 
 @dataclass(frozen=True)
 class ConvBackwardProblem(Problem, Generic[T]):
@@ -135,6 +139,9 @@ class GroupProblem(Problem, Generic[T]):
 
     def flops(self: "GroupProblem[Spec]") -> int:
         return sum(conv.flops() for conv in self.convs)
+
+    def filters(self) -> list[Filter[Any]]:
+        return [conv.filter for conv in self.convs]
 
 
 @dataclass(frozen=True)
@@ -203,30 +210,33 @@ class InputGradientProblem(Problem, Generic[T]):
 class MaxPoolProblem(Problem, Generic[T]):
     x: T
     before: Activation[T]
-    size: int
+    window: Window
     out: Sink[T]
     winners: T | None
 
     def summary(self: "MaxPoolProblem[Spec]") -> str:
         out = self.out
         return phrase(
-            f"max pool {self.size}", image_class(out.tensor), self.winners and "winners", out.measure and "statistics"
+            f"max pool {self.window.name}",
+            image_class(out.tensor),
+            self.winners and "winners",
+            out.measure and "statistics",
         )
 
 
 @dataclass(frozen=True)
 class AverageProblem(Problem, Generic[T]):
-    """Size 1 is a copy, which may add a `bias`. Without `writes` it only measures."""
+    """ONE_PIXEL is a copy, which may add a `bias`. Without `writes` it only measures."""
 
     x: T
     before: Activation[T]
-    size: int
+    window: Window
     out: Sink[T]
     bias: T | None = None
     writes: bool = True
 
     def summary(self: "AverageProblem[Spec]") -> str:
-        name = f"average {self.size or 'of all'}" if self.writes else "measure"
+        name = f"average {self.window.name}" if self.writes else "measure"
         return phrase(name, image_class(self.out.tensor), self.out.measure and "statistics")
 
 
@@ -236,12 +246,37 @@ class UnpoolProblem(Problem, Generic[T]):
 
     gradient: T
     winners: T | None
-    size: int
+    window: Window
     into: GradientSink[T]
 
     def summary(self: "UnpoolProblem[Spec]") -> str:
-        name = f"unpool {'max' if self.winners else 'average'} {self.size or 'of all'}"
+        name = f"unpool {'max' if self.winners else 'average'} {self.window.name}"
         return phrase(name, image_class(self.gradient), gradient_class(self.into))
+
+
+@dataclass(frozen=True)
+class PadProblem(Problem, Generic[T]):
+    """`before(x)` with a border."""
+
+    x: T
+    before: Activation[T]
+    border: Border
+    out: T
+
+    def summary(self: "PadProblem[Spec]") -> str:
+        return phrase(f"pad {self.border.mode}", image_class(self.out))
+
+
+@dataclass(frozen=True)
+class UnpadProblem(Problem, Generic[T]):
+    """The gradient of that."""
+
+    gradient: T
+    border: Border
+    into: GradientSink[T]
+
+    def summary(self: "UnpadProblem[Spec]") -> str:
+        return phrase(f"unpad {self.border.mode}", image_class(self.gradient), gradient_class(self.into))
 
 
 @dataclass(frozen=True)
@@ -296,7 +331,7 @@ class WeightSums(Generic[T]):
     """[rows, size] partial gradients of a packed filter, and the tensor that gets their sum."""
 
     partials: T
-    layout: filters.FilterLayout
+    layout: FilterLayout
     out: T
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .builder import Builder
+from .geometry import ONE_PIXEL, Window
 from .jobs import Jobs
 from .operands import (
     IDENTITY,
@@ -22,8 +23,10 @@ from .operands import (
     Pool,
     RunningStatistics,
     Sink,
+    Synchronized,
     Unpooled,
     pixels,
+    square_filter,
 )
 from .primitives import Convs, Primitives
 from .problems import (
@@ -43,7 +46,7 @@ from .problems import (
     UnpoolProblem,
 )
 from .specs import MATH, Problem
-from .triton import pack_filters, running
+from .triton import pack_filters, ranks, running
 
 
 def tf32_math(filter: Filter, count: int) -> str:
@@ -60,7 +63,7 @@ class Recorder(Primitives):
     def __init__(self, builder: Builder, tf32: bool) -> None:
         super().__init__(builder.dtype)
         self._builder = builder
-        self._tf32 = tf32 and not builder.chip.interpreted
+        self._tf32 = tf32 and builder.chip.capability >= 80
         self._folds = Jobs()
         self._updates = Jobs()
         #: They wait for one another, and for a `correct` that could share their launch.
@@ -113,20 +116,20 @@ class Recorder(Primitives):
         math = self._math(filter, filter.output_shape(image.shape))
         self._serve(ImageWeightGradientProblem(gradient, correction, filter, image, IDENTITY, out, math))
 
-    def max_pool(self, x: Tensor, before: Activation, size: int, out: Sink, winners: Tensor | None) -> Any:
-        return self._serve(MaxPoolProblem(x, before, size, out, winners))
+    def max_pool(self, x: Tensor, before: Activation, window: Window, out: Sink, winners: Tensor | None) -> Any:
+        return self._serve(MaxPoolProblem(x, before, window, out, winners))
 
-    def max_pool_backward(self, gradient: Tensor, winners: Tensor, size: int, into: GradientSink) -> Any:
-        return self._serve(UnpoolProblem(gradient, winners, size, into))
+    def max_pool_backward(self, gradient: Tensor, winners: Tensor, window: Window, into: GradientSink) -> Any:
+        return self._serve(UnpoolProblem(gradient, winners, window, into))
 
-    def average(self, x: Tensor, before: Activation, size: int, out: Sink) -> Any:
-        return self._serve(AverageProblem(x, before, size, out))
+    def average(self, x: Tensor, before: Activation, window: Window, out: Sink) -> Any:
+        return self._serve(AverageProblem(x, before, window, out))
 
-    def average_backward(self, gradient: Tensor, size: int, into: GradientSink) -> Any:
-        return self._serve(UnpoolProblem(gradient, None, size, into))
+    def average_backward(self, gradient: Tensor, window: Window, into: GradientSink) -> Any:
+        return self._serve(UnpoolProblem(gradient, None, window, into))
 
     def measure(self, x: Tensor) -> Any:
-        return self._serve(AverageProblem(x, IDENTITY, 1, Sink(x, measure=True), writes=False))
+        return self._serve(AverageProblem(x, IDENTITY, ONE_PIXEL, Sink(x, measure=True), writes=False))
 
     def fold_running(self, norm: NormParameters, mean: Tensor, variance: Tensor, affine: Tensor) -> None:
         self._folds.add(
@@ -144,8 +147,17 @@ class Recorder(Primitives):
     ) -> None:
         self._serve(FoldBatchProblem(moments, fresh, parameters, affine))
 
-    def update_running(self, running: RunningStatistics, affine: Tensor, count: int) -> None:
-        self._updates.add(affine=affine, channels=affine.shape[1], **vars(running), unbias=count / (count - 1))
+    def fold_ranks(
+        self, moments: Tensor, count: int, parameters: NormParameters, affine: Tensor, sync: Synchronized
+    ) -> None:
+        ranks.record_fold(self._builder, moments, count, parameters, affine, sync)
+
+    def repeat_gather(self, sync: Synchronized) -> None:
+        ranks.record_gather(self._builder, sync)
+
+    def update_running(self, running: RunningStatistics, affine: Tensor, count: int | Tensor) -> None:
+        total, unbias = (count, None) if isinstance(count, Tensor) else (None, count / (count - 1))
+        self._updates.add(affine=affine, channels=affine.shape[1], **vars(running), unbias=unbias, total=total)
 
     def finish_norm(
         self, sums: Tensor, affine: Tensor | None, eps: float, count: int | None, out: NormGradients
@@ -153,6 +165,10 @@ class Recorder(Primitives):
         if self._norms and not self._same_terms(self._norms[-1].out.correction, out.correction):
             self._add_up_sums()
         self._norms.append(NormSums(sums, affine, float(eps), count, out))
+
+    def finish_ranks(self, sums: Tensor, affine: Tensor, eps: float, sync: Synchronized, out: NormGradients) -> None:
+        self._add_up_sums()
+        ranks.record_finish(self._builder, sums, affine, eps, sync, out)
 
     def correct(self, gradient: Tensor, correction: Correction | None, dropout: Dropout | None, out: Tensor) -> None:
         problem = CorrectProblem(gradient, correction, dropout, out)
@@ -163,7 +179,9 @@ class Recorder(Primitives):
             self._serve(problem)
 
     def grouping(self, x: Tensor, weights: Sequence[Tensor], corrected: bool, recomputed: bool) -> Any:
-        math = self._math(Filter(weights[0]), x.shape)
+        if not self._builder.chip.multiplies:
+            return super().grouping(x, weights, corrected, recomputed)
+        math = self._math(square_filter(weights[0]), x.shape)
         return self._builder.serve(GroupingProblem(x, tuple(weights), corrected, recomputed, math))
 
     def images_at_a_time(self, x: Tensor, bytes_per_image: int) -> Any:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .geometry import Geometry, Window
 from .operands import (
     Activation,
     Filter,
@@ -63,7 +64,7 @@ class Spec(NamedTuple):
 
 
 def describe(operand: Any) -> Any:
-    if operand is None or isinstance(operand, int | float | str):
+    if operand is None or isinstance(operand, int | float | str | Geometry | Window):
         return operand
     if isinstance(operand, Tensor):
         return Spec.of(operand)
@@ -96,7 +97,9 @@ def image_class(image: Spec) -> str:
 
 
 def filter_class(filter: Filter[Spec], math: str) -> str:
-    return f"{filter.size}x{filter.size} in {math} from {next_power_of_two(filter.inputs)}"
+    geometry = filter.geometry
+    notes = [geometry.window.name, geometry.groups > 1 and "grouped", geometry.border and geometry.border.mode]
+    return f"{phrase(*notes)} in {math} from {next_power_of_two(filter.inputs)}"
 
 
 def prologue_class(before: Activation[Spec]) -> str:
@@ -121,3 +124,7 @@ class Problem:
 
     def flops(self) -> int:
         return 0
+
+    def filters(self) -> list[Filter[Any]]:
+        """Of the convolutions that it holds."""
+        return [part for part in vars(self).values() if isinstance(part, Filter)]

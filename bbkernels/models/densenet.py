@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nn import DenseBlock, FusedSequential, Transition, dispatch
-from ..nn.head import HEAD
+from ..nn.head import HEADS, global_pool
+from ..nn.layers import layers_for
 from ..nn.memo import Stage
 from ..nn.reader import Children, Reader
 from ..nn.runs import named, why_not_plain
@@ -32,7 +33,11 @@ class DenseNet(nn.Module):
         bottleneck: whether a layer narrows by a 1x1 convolution first.
         stem: "imagenet" (7x7 at stride 2, BN, ReLU, max pool) or "cifar" (a 3x3 convolution alone).
         in_channels: channels of the image.
+        spatial_dims: 2 for images, 3 for volumes, or 1 for signals.
     """
+
+    __constants__ = ("spatial_dims",)
+    spatial_dims = 2  # for a pickle that has none
 
     def __init__(
         self,
@@ -48,33 +53,46 @@ class DenseNet(nn.Module):
         bottleneck: bool = True,
         stem: str = "imagenet",
         in_channels: int = 3,
+        spatial_dims: int = 2,
     ) -> None:
         super().__init__()
         if stem not in ("imagenet", "cifar"):
             raise ValueError(f"stem is {stem!r}; expected 'imagenet' or 'cifar'")
         if not 0 < compression <= 1:
             raise ValueError(f"compression is {compression}; expected more than 0 and at most 1")
+        layers = layers_for(spatial_dims)
+        self.spatial_dims = spatial_dims
         features = FusedSequential()
         self.features = features
         width = num_init_features
         if stem == "cifar":
-            features.conv0 = nn.Conv2d(in_channels, width, 3, padding=1, bias=False)
+            features.conv0 = layers.conv(in_channels, width, 3, padding=1, bias=False)
         else:
-            features.conv0 = nn.Conv2d(in_channels, width, 7, stride=2, padding=3, bias=False)
-            features.norm0 = nn.BatchNorm2d(width)
+            features.conv0 = layers.conv(in_channels, width, 7, stride=2, padding=3, bias=False)
+            features.norm0 = layers.norm(width)
             features.relu0 = nn.ReLU(inplace=True)
-            features.pool0 = nn.MaxPool2d(3, stride=2, padding=1)
-        for number, layers in enumerate(block_config, 1):
-            block = DenseBlock(layers, width, bn_size, growth_rate, drop_rate, memory_efficient, bottleneck=bottleneck)
+            features.pool0 = layers.max_pool(3, stride=2, padding=1)
+        for number, depth in enumerate(block_config, 1):
+            block = DenseBlock(
+                depth,
+                width,
+                bn_size,
+                growth_rate,
+                drop_rate,
+                memory_efficient,
+                bottleneck=bottleneck,
+                spatial_dims=spatial_dims,
+            )
             features.add_module(f"denseblock{number}", block)
-            width += layers * growth_rate
+            width += depth * growth_rate
             if number < len(block_config):
-                features.add_module(f"transition{number}", Transition(width, int(width * compression)))
-                width = int(width * compression)
-        features.norm5 = nn.BatchNorm2d(width)
+                kept = int(width * compression)
+                features.add_module(f"transition{number}", Transition(width, kept, spatial_dims=spatial_dims))
+                width = kept
+        features.norm5 = layers.norm(width)
         self.classifier = nn.Linear(width, num_classes)
         for module in self.modules():
-            if isinstance(module, nn.Conv2d):
+            if isinstance(module, layers.conv):
                 nn.init.kaiming_normal_(module.weight)
         nn.init.zeros_(self.classifier.bias)
 
@@ -83,7 +101,7 @@ class DenseNet(nn.Module):
         return out
 
     def _with_head(self) -> Children:
-        return named("features", children_of(self.features)) + HEAD
+        return named("features", children_of(self.features)) + HEADS[self.spatial_dims]
 
     def _pooled(self, x: Tensor) -> Tensor:
         if not torch.jit.is_scripting():  # noqa: SIM102 - TorchScript skips only this form
@@ -94,7 +112,7 @@ class DenseNet(nn.Module):
                 stage = Stage(self.features, "with the head", self._with_head, dispatch.find_any)
                 out, pending_format = dispatch.ContainerCall(self).stage(stage, self._with_head(), x)
                 return dispatch.formatted(out, pending_format)
-        return F.adaptive_avg_pool2d(F.relu(self.features(x), inplace=True), (1, 1))
+        return global_pool(F.relu(self.features(x), inplace=True), self.spatial_dims)
 
 
 class NamedDenseNet(DenseNet):
@@ -113,6 +131,7 @@ class NamedDenseNet(DenseNet):
         bottleneck: whether a layer narrows by a 1x1 convolution first.
         stem: "imagenet" (7x7 at stride 2, BN, ReLU, max pool) or "cifar" (a 3x3 convolution alone).
         in_channels: channels of the image.
+        spatial_dims: 2 for images, 3 for volumes, or 1 for signals.
     """
 
     _shape: ClassVar[tuple[int, tuple[int, ...], int]]
@@ -131,6 +150,7 @@ class NamedDenseNet(DenseNet):
         bottleneck: bool = True,
         stem: str = "imagenet",
         in_channels: int = 3,
+        spatial_dims: int = 2,
     ) -> None:
         checkpoint = Checkpoint.find(type(self), weights, pretrained, progress)
         if checkpoint:
@@ -147,6 +167,7 @@ class NamedDenseNet(DenseNet):
             bottleneck=bottleneck,
             stem=stem,
             in_channels=in_channels,
+            spatial_dims=spatial_dims,
         )
         if checkpoint:
             checkpoint.load_into(self)

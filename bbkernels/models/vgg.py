@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from ..nn import FusedSequential, dispatch
 from ..nn.obstacles import why_intercepted
 from ..nn.reader import Reader
-from ..nn.runs import square, why_not_plain
+from ..nn.runs import why_not_plain
+from ..nn.settings import per_axis
 from . import windows
 from .docstrings import inherit_args
 from .weights import Checkpoint, Weights, count_classes
@@ -157,7 +158,7 @@ def changes_nothing(pool: nn.Module, x: Tensor) -> bool:
     plain = type(pool) is nn.AdaptiveAvgPool2d and not why_not_plain("avgpool", pool, Reader())
     if not plain or why_intercepted(x):
         return False
-    return bool(x.shape[-1] == x.shape[-2] == square(Reader().setting(pool, "output_size")))
+    return (x.shape[-2], x.shape[-1]) == per_axis(Reader().setting(pool, "output_size"), 2, least=1)
 
 
 class NamedVGG(VGG):

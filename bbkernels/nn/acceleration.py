@@ -8,18 +8,15 @@ from .. import private
 from .derived import can_derive, fused_class
 from .known import BLOCK, CONV, RELU, known
 from .reader import Reader
-from .runs import Run, find_runs, why_not_configured
+from .runs import Run, find_runs
 from .stock import why_not_stock
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def gains(run: Run) -> bool:
-    """A convolution with nothing but its norm, say, or one that no kernel takes, is better left as it is."""
-    if RELU not in run.roles:
-        return BLOCK in run.roles
-    convolutions = [part for part in run.parts if part.role == CONV]
-    return any(not why_not_configured(CONV, part.name, part.module, Reader()) for part in convolutions)
+    """A convolution with nothing but its norm, say, is better left as it is."""
+    return BLOCK in run.roles or (CONV in run.roles and RELU in run.roles)
 
 
 def would_change(module: nn.Module) -> bool:

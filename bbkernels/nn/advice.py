@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from .acceleration import would_change
-from .known import CONV, STANDS_FOR
+from .known import CONV, STANDS_FOR, known
 from .reader import Reader
-from .runs import why_not_configured
+from .runs import TOO_MANY_WEIGHTS
+from .settings import Settings
 from .stock import why_not_stock
 
 NO_KERNEL = "nothing, short of changing the layer: no kernel takes it"
+NO_GAIN = "nothing: PyTorch serves it best"
 IN_A_SEQUENCE = "put it with its BN and ReLU in a bbkernels.nn.FusedSequential, and call that whole"
 #: By a phrase of the reason. The first that matches counts.
 ADVICE = {
@@ -20,13 +22,14 @@ ADVICE = {
     "has its own": "delete that attribute from the module",
     "own operators": "call the model outside that mode or transform, on a plain tensor",
     "NVIDIA GPU": "move the model and its input to an NVIDIA GPU",
-    "the kernels need sm_80": "use a GPU from sm_80 on",
+    "the kernels need sm_75": "use a GPU from sm_75 on",
+    "bfloat16 needs": "use float16 or float32",
     "Triton is not": "install Triton",
     "bfloat16": "use float16, bfloat16 or float32",
     "mutable value": "give that attribute as a number or a tuple",
     "the input": "pass a batch of images as a floating-point tensor",
     "2^30": "use a smaller batch",
-    " is a ": "use the stock layer there: nn.Conv2d, nn.BatchNorm2d, nn.ReLU or a pool",
+    " is a ": "use the stock layer there: PyTorch's convolution, BN, ReLU or pool",
 }
 
 
@@ -36,15 +39,21 @@ def advice_for_run(reason: str) -> str:
 
 def why_outside(callers: Sequence[nn.Module], weight: Tensor) -> tuple[str, str]:
     """The reason and the advice, for a convolution that belongs to no run. `callers` starts with the innermost."""
-    if weight.dim() != 4 or (callers and isinstance(callers[0], nn.ConvTranspose2d)):
-        return "it is not a plain 2-D convolution", NO_KERNEL
-    if not callers or type(callers[0]) is not nn.Conv2d:
-        return "it is not called through a stock nn.Conv2d", f"make it an nn.Conv2d, {IN_A_SEQUENCE}"
-    if reason := why_not_configured(CONV, "it", callers[0], Reader()):
+    conv = callers[0] if callers else None
+    if isinstance(conv, nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d):
+        return "it is a transposed convolution", NO_KERNEL
+    if conv is None or known(type(conv)).role != CONV:
+        stock = f"nn.Conv{weight.dim() - 2}d"
+        return f"it is not called through a stock {stock}", f"make it an {stock}, {IN_A_SEQUENCE}"
+    if isinstance(reason := Settings("it", conv, known(type(conv)), Reader()).form(), str):
         return reason, NO_KERNEL
+    if weight.numel() >= TOO_MANY_WEIGHTS:
+        return "reordering its large weight would cost more than fusing saves", NO_GAIN
     for container in callers[1:4]:
-        if getattr(container, STANDS_FOR, None) and (reason := why_not_stock(type(container))):
-            return reason, advice_for_run(reason)
+        if getattr(container, STANDS_FOR, None) and (patch := why_not_stock(type(container))):
+            return patch, advice_for_run(patch)
     if any(map(would_change, callers[1:3])):
         return "its container is not one of ours", "call bbkernels.accelerate(model)"
+    if len(callers) > 1 and known(type(callers[1])).kind in ("sequence", "single_run"):
+        return "it has no ReLU to be fused with, so fusing would only add passes over memory", NO_GAIN
     return "it is called by itself, outside a container that we fuse", IN_A_SEQUENCE

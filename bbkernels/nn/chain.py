@@ -5,13 +5,20 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ..kernels.geometry import ONE_PIXEL, Geometry, Window
 from ..ops.cache import ProgramCache
 from ..ops.program import Signature, SignatureCache
-from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step
-from .known import AVERAGE_POOL, CONV, MAX_POOL, NORM, RELU
+from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step, is_synchronized
+from .known import AVERAGE_POOL, FROZEN, MAX_POOL, NORM, RELU, SYNCHRONIZED, known
 from .reader import Reader
-from .runs import Part, Run, geometry
+from .runs import Part, Run
 from .taps import TappedRun
+
+
+def commute(conv: Any, average: Any) -> bool:
+    """Whether a transition may average first, which leaves its convolution a fraction of the work."""
+    shrinks = max(average.stride) > 1
+    return bool(conv.is_pointwise and shrinks and not average.counts_padding)  # which would scale a bias
 
 
 class Chain:
@@ -31,6 +38,9 @@ class Chain:
         self._tapped = False
         #: The names of the feature maps among its outputs, which end with its result if the last run is tapped.
         self.map_names = [run.map_name for run in runs if isinstance(run, TappedRun)]
+        #: The numbers of spatial axes that its layers take. More than one is the user's mistake.
+        self.ranks: list[int] = []
+        self.has_frozen_norms = False
         steps: list[Step] = []
         for number, run in enumerate(runs):
             if run.layers is None:
@@ -50,6 +60,7 @@ class Chain:
             steps.append(Block(number, tuple(layers)))
         self.steps = (*steps, *self._flush(len(runs) - 1))
         self.signature_cache = SignatureCache(self.steps, range(len(self._keys)))
+        self.synchronized = is_synchronized(*self.steps)
         self.recomputes = any(layer.recompute for run in runs for layer in run.layers or ())
 
     def tensors(self) -> list[Tensor]:
@@ -88,33 +99,33 @@ class Chain:
         return activation
 
     def _flush(self, run: int) -> list[Any]:
-        return [Average(run, *self._activation(), 1)] if self._norm is not None or self._relu else []
+        return [Average(run, *self._activation(), ONE_PIXEL)] if self._norm is not None or self._relu else []
 
     def _steps(self, run: int, parts: list[Part], reader: Reader) -> list[Any]:
-        if len(parts) == 4 and parts[3].role == AVERAGE_POOL and geometry(parts[2].module, reader)[0] == 1:
-            # Averaging commutes with a 1x1 convolution, which then has a quarter of the work.
+        if len(parts) == 4 and parts[3].role == AVERAGE_POOL and commute(parts[2].form, parts[3].form):
             parts = [parts[0], parts[1], parts[3], parts[2]]
         steps = []
         for part in parts:
-            module = part.module
+            module, form = part.module, part.form
+            if part.rank is not None and part.rank not in self.ranks:
+                self.ranks.append(part.rank)
             if part.role == NORM:
                 steps += self._flush(run)
                 self._norm = self._read_norm(module, reader)
             elif part.role == RELU:
                 self._relu = True
-            elif part.role == CONV:
+            elif isinstance(form, Geometry):
                 weight = self._slot(module, "weight", reader)
                 bias = self._slot(module, "bias", reader)
-                size, stride, _ = geometry(module, reader)
-                steps.append(Conv(run, *self._activation(), weight, bias, size, stride))
-            elif part.role == MAX_POOL:
-                steps.append(MaxPool(run, *self._activation(), geometry(module, reader)[0]))
-            else:
-                steps.append(Average(run, *self._activation(), 2 if part.role == AVERAGE_POOL else 0))
+                steps.append(Conv(run, *self._activation(), weight, bias, form))
+            elif isinstance(form, Window):
+                steps.append((MaxPool if part.role == MAX_POOL else Average)(run, *self._activation(), form))
         return steps
 
     def _read_norm(self, module: nn.Module, reader: Reader) -> Norm:
-        training = bool(reader.get(module, "training"))
+        variant = known(type(module)).variant
+        self.has_frozen_norms = self.has_frozen_norms or variant == FROZEN
+        training = variant != FROZEN and bool(reader.get(module, "training"))
         has_statistics = reader.tensor(module, "running_mean") is not None
         counts = training and bool(reader.get(module, "track_running_stats"))
         tracks = counts and has_statistics
@@ -133,4 +144,6 @@ class Chain:
             self._slot(module, "num_batches_tracked", reader) if tracks else None,
             reader.setting(module, "eps"),
             training or not has_statistics,
+            reader.ranks(module) if training and variant == SYNCHRONIZED else None,
+            variant == FROZEN,
         )

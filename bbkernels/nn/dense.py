@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import private
 from . import dispatch
+from .layers import layers_for
 from .patched import call_patched
 from .recompute import can_recompute, recomputed
 from .stock import keeps_forward
@@ -18,12 +19,20 @@ class PlainLayer(nn.Module):
     """BN-ReLU-3x3 on all the features so far."""
 
     def __init__(
-        self, in_channels: int, out_channels: int, drop_rate: float, memory_efficient: bool, kernel_size: int = 3
+        self,
+        in_channels: int,
+        out_channels: int,
+        drop_rate: float,
+        memory_efficient: bool,
+        kernel_size: int = 3,
+        *,
+        spatial_dims: int = 2,
     ) -> None:
         super().__init__()
-        self.norm1 = nn.BatchNorm2d(in_channels)
+        layers = layers_for(spatial_dims)
+        self.norm1 = layers.norm(in_channels)
         self.relu1 = nn.ReLU(inplace=True)
-        self.conv1 = nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=False)
+        self.conv1 = layers.conv(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=False)
         self.drop_rate = float(drop_rate)
         self.memory_efficient = memory_efficient
 
@@ -46,12 +55,27 @@ class DenseLayer(PlainLayer):
     """BN-ReLU-1x1 into a bottleneck of `bn_size * growth_rate` channels, then BN-ReLU-3x3."""
 
     def __init__(
-        self, num_input_features: int, growth_rate: int, bn_size: int, drop_rate: float, memory_efficient: bool = False
+        self,
+        num_input_features: int,
+        growth_rate: int,
+        bn_size: int,
+        drop_rate: float,
+        memory_efficient: bool = False,
+        *,
+        spatial_dims: int = 2,
     ) -> None:
-        super().__init__(num_input_features, bn_size * growth_rate, drop_rate, memory_efficient, kernel_size=1)
-        self.norm2 = nn.BatchNorm2d(bn_size * growth_rate)
+        super().__init__(
+            num_input_features,
+            bn_size * growth_rate,
+            drop_rate,
+            memory_efficient,
+            kernel_size=1,
+            spatial_dims=spatial_dims,
+        )
+        layers = layers_for(spatial_dims)
+        self.norm2 = layers.norm(bn_size * growth_rate)
         self.relu2 = nn.ReLU(inplace=True)
-        self.conv2 = nn.Conv2d(bn_size * growth_rate, growth_rate, 3, padding=1, bias=False)
+        self.conv2 = layers.conv(bn_size * growth_rate, growth_rate, 3, padding=1, bias=False)
 
     def second_conv(self, x: Tensor) -> Tensor:
         out: Tensor = self.conv2(self.relu2(self.norm2(x)))
@@ -72,6 +96,7 @@ class DenseBlock(nn.ModuleDict):
         drop_rate: the probability of dropout after each layer.
         memory_efficient: whether to save memory by recomputing the bottlenecks in the backward pass.
         bottleneck: whether a layer narrows by a 1x1 convolution first.
+        spatial_dims: 2 for images, 3 for volumes, or 1 for signals.
     """
 
     _stands_for = None  # but for the classes that `accelerate` derives from this one
@@ -86,6 +111,7 @@ class DenseBlock(nn.ModuleDict):
         memory_efficient: bool = False,
         *,
         bottleneck: bool = True,
+        spatial_dims: int = 2,
     ) -> None:
         super().__init__()
         if growth_rate < 1 or bn_size < 1 or not 0 <= drop_rate <= 1:
@@ -96,9 +122,11 @@ class DenseBlock(nn.ModuleDict):
         for index in range(num_layers):
             width = num_input_features + index * growth_rate
             if bottleneck:
-                layer: PlainLayer = DenseLayer(width, growth_rate, bn_size, drop_rate, memory_efficient)
+                layer: PlainLayer = DenseLayer(
+                    width, growth_rate, bn_size, drop_rate, memory_efficient, spatial_dims=spatial_dims
+                )
             else:
-                layer = PlainLayer(width, growth_rate, drop_rate, memory_efficient)
+                layer = PlainLayer(width, growth_rate, drop_rate, memory_efficient, spatial_dims=spatial_dims)
             self.add_module(f"denselayer{index + 1}", layer)
 
     def stock_forward(self, init_features: Tensor) -> Tensor:

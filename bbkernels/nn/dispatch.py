@@ -21,11 +21,11 @@ from ..ops.program import Program, Signature
 from ..private import children_of
 from .chain import Chain
 from .known import BLOCK, known
+from .lockstep import attached, hold_gradients
 from .memo import Stage
-from .obstacles import being_traced, why_not_input, why_not_tensors
+from .obstacles import being_traced, why_not_input, why_not_tensors, why_promoted
 from .reader import Children, Reader
 from .runs import Part, Run, block_run, find_runs
-from .stock import has_stock_forward
 from .taps import TappedRun
 
 Format = torch.memory_format | None
@@ -110,6 +110,7 @@ class ContainerCall:
         `children` is what `stage.children` would give.
         """
         reading = stage.reading(children)
+        hold = hold_gradients(children) if reading.synchronizes else None
         index = 0
         last_done = None
         while index < len(reading.segments):
@@ -125,8 +126,8 @@ class ContainerCall:
                 x = self.fall_back([segment], segment.reason, formatted(x, pending_format))
                 pending_format = None
             else:
-                reason = why_not_input(x, int(self.observer is not None))
-                if reason or x.size(0) == 0:
+                reason = why_not_input(x, segment.ranks, int(self.observer is not None))
+                if reason or (x.size(0) == 0 and not segment.synchronized):
                     x = self.fall_back(segment.runs, reason, formatted(x, pending_format))
                     pending_format = None
                 elif type(x) is not Tensor and not is_dynamo_compiling():
@@ -137,7 +138,7 @@ class ContainerCall:
                     x, pending_format = self._chain(segment, tensors, signature, x, pending_format)
             index += 1
             last_done = segment
-        return x, pending_format
+        return attached(x, hold), pending_format
 
     def _through_subclass(self, x: Tensor, chain: Chain) -> Any:
         """The subclass wraps our output and maps as it would an operator's results."""
@@ -154,8 +155,10 @@ class ContainerCall:
         precision = Precision.of(x)
         compiling = is_dynamo_compiling()
         reason = None if signature else why_not_tensors(chain, tensors)
+        if chain.has_frozen_norms:
+            reason = reason or why_promoted(tensors, x, precision)
         no_kernels = why_no_kernels(device, precision.dtype)
-        if reason or (no_kernels and (compiling or not chain.recomputes)):
+        if reason or (no_kernels and (compiling or chain.synchronized or not chain.recomputes)):
             return self.fall_back(chain.runs, reason or no_kernels, formatted(x, pending_format)), None
         if compiling:
             outputs = library.run_chain(chain.steps, x, tensors, chain.momenta(), precision)
@@ -169,7 +172,7 @@ class ContainerCall:
         if no_kernels:
             on_reference = f"{no_kernels}, so the shared buffer runs on PyTorch's operators"
             self._refuse(chain.runs, on_reference, x)
-        else:
+        elif not chain.synchronized or x.size(0) > 0:  # a rank without a batch has only its collectives to do
             chip = chip_of(device)
         signature = signature or chain.signature_cache.compute(tensors)
         program = chain.programs.find(signature, facts_of(x), precision, chip, torch.is_grad_enabled())
@@ -204,15 +207,6 @@ def bypassed(x: Any) -> bool:
 
 def find_any(children: Children, reader: Reader) -> list[Run]:
     return find_runs(children, False, reader)
-
-
-def sequential_is_replaced(container: nn.Module, x: Any) -> bool:
-    """Our sequences stand for nn.Sequential, so they obey a patch of its `forward`."""
-    if has_stock_forward(nn.Sequential):
-        return False
-    if current_mode() != "off":
-        refuse(type(container).__name__, "Sequential.forward has been replaced", ContainerCall(container).warns(x))
-    return True
 
 
 def run_sequence(container: Any, x: Any) -> Any:

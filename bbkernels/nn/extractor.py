@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from .. import private
 from . import dispatch
-from .known import LEAF_ROLES, RELU, known
+from .known import DROPOUT, OTHER, RELU, known
 from .memo import Stage
-from .reader import Children
+from .reader import Children, Reader
 from .runs import named
-from .stock import has_stock_forward
+from .stock import has_stock_forward, is_stock_method
 from .taps import find_tapped_runs
 
 
@@ -27,8 +27,8 @@ def containers_of(names: Iterable[str]) -> set[str]:
 
 
 def never_writes_its_input(module: nn.Module) -> bool:
-    if type(module) in LEAF_ROLES:
-        return LEAF_ROLES[type(module)] != RELU
+    if known(type(module)).role != OTHER:
+        return known(type(module)).role not in (RELU, DROPOUT)
     kind = known(type(module)).kind
     if kind in ("sequence", "single_run"):
         first = next(module.children(), None)
@@ -69,7 +69,8 @@ def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple
             f"FeatureExtractor cannot stop inside {prefix or 'the model'}, a {type(module).__name__}. "
             "Name whole children of an nn.Sequential, such as the model's `features`"
         )
-    if "forward" in module.__dict__ or not has_stock_forward(type(module)):
+    helpers_replaced = [name for name in entry.methods[1:] if not is_stock_method(type(module), name, name)]
+    if Reader().overridden(module) or helpers_replaced or not has_stock_forward(type(module)):
         raise ValueError(
             f"FeatureExtractor cannot stop inside {prefix or 'the model'}, whose forward has been replaced"
         )
@@ -90,7 +91,7 @@ class FeatureExtractor(nn.Module):
     gradient with respect to a map, as in Grad-CAM, name it last and run the later layers on it, or hook its layer.
 
     Args:
-        model: a sequence of layers, or a DenseNet or VGG of ours or torchvision's. It is shared, not copied, as
+        model: a sequence of layers, or a DenseNet or VGG of ours, torchvision's or timm's. It is shared, not copied, as
             `self.model`.
         names: the layers whose outputs to return, as `model.named_modules()` names them, down to the children of
             a sequence or a transition.

@@ -14,8 +14,21 @@ class HeadReLU(nn.Module):
 class HeadPool(nn.Module):
     output_size = 1
 
+    def __init__(self, spatial_dims: int) -> None:
+        super().__init__()
+        self.spatial_dims = spatial_dims
+
     def forward(self, x: Tensor) -> Tensor:
+        return global_pool(x, self.spatial_dims)
+
+
+def global_pool(x: Tensor, spatial_dims: int) -> Tensor:
+    if spatial_dims == 2:
         return F.adaptive_avg_pool2d(x, (1, 1))
+    return F.adaptive_avg_pool3d(x, (1, 1, 1)) if spatial_dims == 3 else F.adaptive_avg_pool1d(x, 1)
 
 
-HEAD: list[tuple[str, nn.Module]] = [("relu", HeadReLU()), ("avgpool", HeadPool())]
+#: By the number of spatial axes.
+HEADS: dict[int, list[tuple[str, nn.Module]]] = {
+    rank: [("relu", HeadReLU()), ("avgpool", HeadPool(rank))] for rank in (1, 2, 3)
+}

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from .. import private
-from .head import HeadPool, HeadReLU
 
 #: A role is one letter, so that a run's roles spell a pattern.
 CONV = "C"
@@ -14,21 +13,10 @@ RELU = "R"
 MAX_POOL = "M"
 AVERAGE_POOL = "A"
 GLOBAL_POOL = "G"
+PADDING = "P"
 BLOCK = "B"
 DROPOUT = "D"
 OTHER = "?"
-
-#: A subclass of one of these plays its role in a run, but keeps that run from being fused.
-LEAF_ROLES: dict[type[nn.Module], str] = {
-    nn.Conv2d: CONV,
-    nn.BatchNorm2d: NORM,
-    nn.ReLU: RELU,
-    nn.MaxPool2d: MAX_POOL,
-    nn.AvgPool2d: AVERAGE_POOL,
-    nn.AdaptiveAvgPool2d: GLOBAL_POOL,
-    HeadReLU: RELU,
-    HeadPool: GLOBAL_POOL,
-}
 
 
 @dataclass(frozen=True)
@@ -40,7 +28,7 @@ class Known:
     - "block": a dense block of "layer" children.
     - "layer": calls `calls`, or else all its children, and then drops out at `drop_rate`.
     - "classifier": begins by calling `calls` on its input.
-    - "norm_act": a BatchNorm2d that then calls its children `drop` and `act`.
+    - "norm_act": a BN that then calls its children `drop` and `act`.
     - "leaf": one of PyTorch's layers.
     """
 
@@ -52,8 +40,13 @@ class Known:
     # What a call of it runs. It is fused only while none of these has been replaced.
     methods: tuple[str, ...] = ("forward",)
     functions: tuple[str, ...] = ()
+    # Of a layer. A subclass that is not listed plays the same role in a run, but keeps that run from being fused.
+    role: str = OTHER
+    rank: int | None = None  # the spatial axes that it takes; None for any number
+    variant: str = ""  # a padding's mode; for a BN, SYNCHRONIZED or FROZEN
 
 
+SYNCHRONIZED, FROZEN = "synchronized", "frozen"
 F = "torch.nn.functional"
 BOTTLENECK = ("norm1", "relu1", "conv1", "norm2", "relu2", "conv2")
 SEQUENCE = Known("sequence", "FusedSequential")
@@ -64,24 +57,46 @@ DENSE_BLOCK = Known("block", functions=("torch.cat",))
 LAYER = Known("layer", functions=("torch.cat", f"{F}.dropout"))
 OUR_LAYER = replace(LAYER, recompute="memory_efficient", methods=("forward", "first_conv", "second_conv"))
 CHECKPOINTING_METHODS = ("forward", "any_requires_grad", "call_checkpoint_bottleneck")
-CONVOLUTION = Known("leaf", methods=("forward", private.CONV_FORWARD), functions=(f"{F}.conv2d",))
-BATCH_NORM = Known("leaf", functions=(f"{F}.batch_norm", "torch.batch_norm"))
-RECTIFIER = Known("leaf", functions=(f"{F}.relu", "torch.relu", "torch.relu_"))
-ADAPTIVE_POOL = Known("leaf", functions=(f"{F}.adaptive_avg_pool2d",))
+TIMM_CLASSIFIER = replace(CLASSIFIER, methods=("forward", "forward_features"))
+BATCH_NORM = Known("leaf", role=NORM, functions=(f"{F}.batch_norm", "torch.batch_norm"))
+SYNC_NORM = replace(BATCH_NORM, variant=SYNCHRONIZED)
+FROZEN_NORM = Known("leaf", role=NORM, rank=2, variant=FROZEN)
+RECTIFIER = Known("leaf", role=RELU, functions=(f"{F}.relu", "torch.relu", "torch.relu_"))
+ADAPTIVE_POOLS = tuple(f"{F}.adaptive_avg_pool{rank}d" for rank in (1, 2, 3))
+
+
+def layers_of_rank(rank: int) -> dict[str, Known]:
+    def leaf(role: str, *functions: str) -> Known:
+        return Known("leaf", role=role, rank=rank, functions=functions)
+
+    padding = leaf(PADDING, f"{F}.pad")
+    layers = {
+        "conv.Conv": replace(leaf(CONV, f"{F}.conv{rank}d", f"{F}.pad"), methods=("forward", private.CONV_FORWARD)),
+        "batchnorm.BatchNorm": replace(BATCH_NORM, rank=rank),
+        "pooling.MaxPool": leaf(MAX_POOL, f"{F}.max_pool{rank}d", f"torch.max_pool{rank}d"),
+        "pooling.AvgPool": leaf(AVERAGE_POOL, f"{F}.avg_pool{rank}d"),
+        "pooling.AdaptiveAvgPool": leaf(GLOBAL_POOL, f"{F}.adaptive_avg_pool{rank}d"),
+        "dropout.Dropout": leaf(DROPOUT, f"{F}.dropout{rank}d"),
+        "padding.ZeroPad": replace(padding, variant="constant"),
+        "padding.ConstantPad": replace(padding, variant="constant"),
+        "padding.ReflectionPad": replace(padding, variant="reflect"),
+        "padding.ReplicationPad": replace(padding, variant="replicate"),
+        "padding.CircularPad": replace(padding, variant="circular"),
+    }
+    return {f"torch.nn.modules.{name}{rank}d": entry for name, entry in layers.items()}
+
 
 KNOWN = {
-    "torch.nn.modules.conv.Conv2d": CONVOLUTION,
-    "torch.nn.modules.batchnorm.BatchNorm2d": BATCH_NORM,
+    **layers_of_rank(1),
+    **layers_of_rank(2),
+    **layers_of_rank(3),
+    "torch.nn.modules.batchnorm.SyncBatchNorm": SYNC_NORM,
     "torch.nn.modules.activation.ReLU": RECTIFIER,
-    "torch.nn.modules.pooling.MaxPool2d": Known("leaf", functions=(f"{F}.max_pool2d", "torch.max_pool2d")),
-    "torch.nn.modules.pooling.AvgPool2d": Known("leaf", functions=(f"{F}.avg_pool2d",)),
-    "torch.nn.modules.pooling.AdaptiveAvgPool2d": ADAPTIVE_POOL,
-    "torch.nn.modules.dropout.Dropout": Known("leaf", functions=(f"{F}.dropout",)),
-    "torch.nn.modules.dropout.Dropout2d": Known("leaf", functions=(f"{F}.dropout2d",)),
+    "torch.nn.modules.dropout.Dropout": Known("leaf", role=DROPOUT, functions=(f"{F}.dropout",)),
     "torch.nn.modules.linear.Identity": Known("leaf"),
     "torch.nn.modules.container.Sequential": SEQUENCE,
     "bbkernels.nn.head.HeadReLU": RECTIFIER,
-    "bbkernels.nn.head.HeadPool": ADAPTIVE_POOL,
+    "bbkernels.nn.head.HeadPool": Known("leaf", role=GLOBAL_POOL, functions=ADAPTIVE_POOLS),
     "bbkernels.nn.sequential.FusedSequential": Known("sequence"),
     "bbkernels.nn.sequential.BNReLUConv2d": SINGLE_RUN,
     "bbkernels.nn.sequential.Transition": SINGLE_RUN,
@@ -96,7 +111,12 @@ KNOWN = {
     "torchvision.models.densenet._Transition": TRANSITION,
     "torchvision.models.densenet.DenseNet": CLASSIFIER,
     "torchvision.models.vgg.VGG": CLASSIFIER,
-    "timm.layers.norm_act.BatchNormAct2d": replace(BATCH_NORM, kind="norm_act"),
+    "torchvision.ops.misc.FrozenBatchNorm2d": FROZEN_NORM,
+    "timm.layers.norm_act.BatchNormAct2d": replace(BATCH_NORM, kind="norm_act", rank=2),
+    "timm.layers.norm_act.SyncBatchNormAct": replace(SYNC_NORM, kind="norm_act"),
+    "timm.layers.norm_act.FrozenBatchNormAct2d": replace(FROZEN_NORM, kind="norm_act"),
+    "timm.models.densenet.DenseNet": TIMM_CLASSIFIER,
+    "timm.models.vgg.VGG": TIMM_CLASSIFIER,
     "timm.models.densenet.DenseBlock": replace(DENSE_BLOCK, becomes="DenseBlock"),
     "timm.models.densenet.DenseLayer": replace(
         LAYER,
@@ -155,3 +175,10 @@ def known(kind: type) -> Known:
         return CLASSIFIER
     name = qualified_name(kind)
     return KNOWN[name] if name in KNOWN else KNOWN.get(listed_as(kind), UNKNOWN)
+
+
+@private.constant_when_compiled
+def layer_base(kind: type) -> str:
+    """The name of the listed layer that a class is or derives from, or else an empty string."""
+    names = [qualified_name(base) for base in kind.__mro__]
+    return next((name for name in names if KNOWN.get(name, UNKNOWN).role != OTHER), "")

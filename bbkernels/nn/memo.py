@@ -11,8 +11,9 @@ from torch import nn
 from .. import private
 from ..ops.cache import ProgramCache
 from .chain import Chain
+from .lockstep import has_sync_norms
 from .reader import Children, Reader
-from .runs import Run
+from .runs import Run, worth_fusing
 from .taps import ends_chain
 from .watcher import Snapshot, Watcher
 
@@ -22,6 +23,10 @@ Finder = Callable[[Children, Reader], list[Run]]
 MODULE = itemgetter(1)
 
 
+def chained(runs: list[Run], reader: Reader) -> list[Segment]:
+    return [Chain(runs, reader)] if worth_fusing(runs) else list(runs)
+
+
 def segments_of(runs: list[Run], reader: Reader) -> list[Segment]:
     """Fusable runs that follow one another become a chain; the others stay as they are."""
     segments: list[Segment] = []
@@ -29,14 +34,14 @@ def segments_of(runs: list[Run], reader: Reader) -> list[Segment]:
     for run in runs:
         fuses = run.recognised and run.reason is None
         if fusable and (not fuses or ends_chain(fusable[-1], run)):
-            segments.append(Chain(fusable, reader))
+            segments += chained(fusable, reader)
             fusable = []
         if fuses:
             fusable.append(run)
         else:
             segments.append(run)
     if fusable:
-        segments.append(Chain(fusable, reader))
+        segments += chained(fusable, reader)
     return segments
 
 
@@ -60,6 +65,8 @@ def module_ids(segment: Segment) -> set[int]:
 class Reading:
     """The segments that were made of some children. Those from `first_late` on come after user code."""
 
+    synchronizes = False  # some of the children are SyncBatchNorms
+
     def __init__(self, segments: list[Segment]) -> None:
         self.segments = segments
         self.first_late = len(segments)
@@ -81,6 +88,7 @@ class WatchedReading(Reading):
         """`remaining` is what is left of `children` to run."""
         watcher = Watcher()
         super().__init__(segments_of(find(remaining, watcher), watcher))
+        self.synchronizes = has_sync_norms(children)
         self._children = children
         self._child_modules = list(map(MODULE, children))
         ids = list(map(module_ids, self.segments)) if self.first_late < len(self.segments) else []

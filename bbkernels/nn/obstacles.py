@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import private
+from ..kernels.backend import Precision
+from ..kernels.operands import pixels
 from ..ops.steps import Conv, units
 from .chain import Chain
 from .known import WRAPPING_TENSORS
@@ -41,27 +43,44 @@ def why_intercepted(x: Tensor, own_dispatch_modes: int = 0) -> str | None:
     return None
 
 
-def why_not_input(x: Any, own_dispatch_modes: int) -> str | None:
-    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x.dim() != 4:
-        return "the input is not a dense tensor of 4 dimensions"
+def why_not_input(x: Any, ranks: list[int], own_dispatch_modes: int) -> str | None:
+    """`ranks` are a chain's."""
+    for rank in ranks or [2]:
+        if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x.dim() != rank + 2:
+            return f"the input is not a dense tensor of {rank + 2} dimensions"
     if not x.is_floating_point():
         return f"the input is in {x.dtype}"
-    batch, _, height, width = x.shape
-    if batch * height * width > MOST_PIXELS:
+    if pixels(x.shape) > MOST_PIXELS:
         return "the batch has more than 2^30 pixels"
     if reason := why_intercepted(x, own_dispatch_modes):
         return reason
     return "the input is on the meta device" if x.is_meta else None
 
 
+def lies_densely(tensor: Tensor) -> bool:
+    """As far as the kernels need it: of vectors, and of 3-D filters."""
+    if tensor.dim() == 5:
+        return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last_3d)
+    return tensor.dim() != 1 or tensor.is_contiguous()
+
+
+def why_promoted(tensors: list[Tensor], x: Tensor, precision: Precision) -> str | None:
+    """Of a chain with frozen norms, which widen an image where other layers would refuse it."""
+    allowed = (torch.int64, x.dtype, *((precision.dtype, torch.float32) if precision.autocast else ()))
+    for tensor in tensors:
+        if tensor.dtype not in allowed:
+            return f"the input is in {x.dtype}, and a layer beside a frozen BN in {tensor.dtype}"
+    return None
+
+
 def why_not_tensors(chain: Chain, tensors: list[Tensor]) -> str | None:
     for tensor in tensors:
         if type(tensor) not in (Tensor, nn.Parameter):
             return f"a weight is a {type(tensor).__name__}"
-        if tensor.layout != torch.strided or (tensor.dim() == 1 and not tensor.is_contiguous()):
+        if tensor.layout != torch.strided or not lies_densely(tensor):
             return "a weight is not dense"
     for unit in units(*chain.steps):
-        if isinstance(unit, Conv) and tuple(tensors[unit.weight].shape[2:]) != (unit.size, unit.size):
+        if isinstance(unit, Conv) and tuple(tensors[unit.weight].shape[2:]) != unit.geometry.window.size:
             return "a convolution's weight does not have its kernel_size"
     if torch.compiler.is_dynamo_compiling():
         for momentum in chain.momenta():

@@ -2,14 +2,21 @@
 
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from ..kernels.collectives import Ranks
 from ..private import CHILD_REGISTRY, HOOK_REGISTRIES, has_global_hooks
 from .known import known
 
 Children = list[tuple[str, nn.Module]]
 #: What `Reader.setting` gives for a value that can change unseen, such as a tensor or a list.
 MUTABLE = "a mutable value"
+
+
+def default_group() -> Any:
+    """None until the process has joined one."""
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
 
 
 class Reader:
@@ -43,6 +50,13 @@ class Reader:
             if len(getattr(module, name)) > 0:
                 return True
         return has_global_hooks()
+
+    def ranks(self, module: nn.Module) -> Ranks | None:
+        """Those with which a SyncBatchNorm shares its statistics in training, if there are others."""
+        world = default_group()
+        group = self.get(module, "process_group") or world
+        count = 0 if world is None else dist.get_world_size(group)
+        return Ranks(group.group_name, count) if count > 1 else None
 
     def children(self, module: nn.Module) -> Children:
         return list(self.get(module, CHILD_REGISTRY).items())

@@ -1,32 +1,37 @@
 """Finds the runs among a container's children, and says why one cannot be fused."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
+from ..kernels.geometry import HALVING, STEM_POOL, Border, Geometry
 from .known import (
     AVERAGE_POOL,
     BLOCK,
     CONV,
     DROPOUT,
     GLOBAL_POOL,
-    LEAF_ROLES,
+    KNOWN,
     MAX_POOL,
     NORM,
     OTHER,
+    PADDING,
     RELU,
     known,
+    layer_base,
+    qualified_name,
 )
 from .reader import MUTABLE, Children, Reader
+from .settings import Form, Settings, with_border
 from .stock import why_not_stock
 
-#: Longest first. The letters are the roles.
+#: Longest first. The letters are the roles. A padding layer counts as part of the convolution after it.
 PATTERNS = ("NRCA", "CNRM", "NRC", "NRM", "NRG", "CNR", "CRM", "NR", "CN", "CR", "N", "C", "M", "A", "G", "B")
+LONGEST_RUN = 5  # in layers, with a padding
 LAYER_PATTERNS = ("NRCNRC", "NRC", "NRCNRCD", "NRCD")
-#: Kernel size, stride and padding.
-CONV_SHAPES = ((1, 1, 0), (3, 1, 1), (7, 2, 3))
-POOL_SHAPES = {MAX_POOL: ((2, 2, 0), (3, 2, 1)), AVERAGE_POOL: ((2, 2, 0),)}
+#: Reordering a weight of this size on every call is a longer pass than any that fusing saves.
+TOO_MANY_WEIGHTS = 2**24
 LABELS = {
     CONV: "conv",
     NORM: "BN",
@@ -34,6 +39,7 @@ LABELS = {
     MAX_POOL: "max pool",
     AVERAGE_POOL: "average pool",
     GLOBAL_POOL: "global pool",
+    PADDING: "padding",
     BLOCK: "dense block",
 }
 
@@ -45,6 +51,8 @@ class Part:
     module: Any
     reason: str | None = None
     inner: bool = False  # called by the part before it
+    rank: int | None = None  # the spatial axes that it takes; None for any number
+    form: Form = None  # a convolution's includes the padding layer before it
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ class Run:
 
     @property
     def roles(self) -> str:
-        return "".join([part.role for part in self.parts])
+        return roles_of(self.parts)
 
     @property
     def recognised(self) -> bool:
@@ -76,16 +84,26 @@ class Run:
         return "-".join([LABELS.get(part.role) or type(part.module).__name__ for part in self.parts])
 
 
-def square(value: Any) -> Any:
-    """3 for 3 or (3, 3); anything else as it is."""
-    return value[0] if isinstance(value, tuple) and len(value) in (1, 2) and value[0] == value[-1] else value
+def roles_of(parts: list[Part]) -> str:
+    return "".join([part.role for part in parts if part.role != PADDING])
 
 
-def geometry(module: nn.Module, reader: Reader) -> tuple[Any, ...]:
-    size, stride, padding = [square(reader.setting(module, name)) for name in ("kernel_size", "stride", "padding")]
-    if isinstance(padding, str) and isinstance(size, int):
-        padding = size // 2 if padding == "same" else 0
-    return size, stride, padding
+def is_usual(part: Part) -> bool:
+    """Whether it is a layer of a 2-D DenseNet or VGG."""
+    if part.role == CONV:
+        return part.rank == 2 and isinstance(part.form, Geometry) and part.form.is_usual
+    if part.role == NORM:
+        return part.rank == 2
+    if part.role in (MAX_POOL, AVERAGE_POOL):
+        return part.form == HALVING or (part.role == MAX_POOL and part.form == STEM_POOL)
+    return part.rank in (2, None)
+
+
+def worth_fusing(runs: list[Run]) -> bool:
+    """Of runs that follow one another. Fusing costs a change of layout at each end, which something has to repay."""
+    parts = [part for run in runs for part in run.parts]
+    roles, usual = roles_of(parts), roles_of([part for part in parts if is_usual(part)])
+    return BLOCK in roles or CONV in usual or (CONV in roles and RELU in roles) or usual == roles
 
 
 def why_not_plain(name: str, module: nn.Module, reader: Reader) -> str | None:
@@ -96,56 +114,66 @@ def why_not_plain(name: str, module: nn.Module, reader: Reader) -> str | None:
     return why_not_stock(type(module))
 
 
-def why_not_configured(role: str, name: str, module: nn.Module, reader: Reader) -> str | None:
-    usual: dict[str, Any] = {}
-    if role == CONV:
-        usual = {"dilation": 1, "groups": 1, "padding_mode": "zeros"}
-    elif role == MAX_POOL:
-        usual = {"dilation": 1, "ceil_mode": False, "return_indices": False}
-    elif role == AVERAGE_POOL:
-        usual = {"ceil_mode": False, "divisor_override": None}
-    elif role == NORM:
-        mean, variance, counter = [
-            reader.tensor(module, key) is not None for key in ("running_mean", "running_var", "num_batches_tracked")
-        ]
-        if mean != variance or (mean and not counter and reader.get(module, "training")):
-            return f"{name} has only some of its running statistics"
-        if type(reader.setting(module, "eps")) not in (int, float):
-            return f"{name} has an eps that is not a number"
-    for key, value in usual.items():
-        if square(reader.setting(module, key)) != value:
-            return f"{name} has {key}={reader.setting(module, key)!r}"
-    shapes = CONV_SHAPES if role == CONV else POOL_SHAPES.get(role)
-    if shapes and geometry(module, reader) not in shapes:
-        return f"{name} has size, stride and padding {geometry(module, reader)}; the kernels take one of {shapes}"
-    return None
-
-
 def parts_of(name: str, module: nn.Module, reader: Reader) -> list[Part]:
     kind = reader.kind(module)
     if known(kind).kind == "block":
         # With a hook of its own a block is called as it is, and then fuses itself.
         return [Part(OTHER if why_not_plain(name, module, reader) else BLOCK, name, module)]
     if known(kind).kind == "norm_act":
-        return norm_act_parts(name, module, reader)
-    for base, role in LEAF_ROLES.items():
-        if issubclass(kind, base) and (role != GLOBAL_POOL or square(reader.setting(module, "output_size")) == 1):
-            reason = None if kind is base else f"{name} is a {kind.__name__}, not exactly a {base.__name__}"
-            reason = reason or why_not_plain(name, module, reader) or why_not_configured(role, name, module, reader)
-            return [Part(role, name, module, reason)]
-    return [Part(OTHER, name, module)]
+        return norm_act_parts(layer_part(name, module, reader), reader)
+    part = layer_part(name, module, reader)
+    return [Part(OTHER, name, module) if part.role == DROPOUT else part]
 
 
-def norm_act_parts(name: str, module: nn.Module, reader: Reader) -> list[Part]:
-    reason = why_not_plain(name, module, reader) or why_not_configured(NORM, name, module, reader)
+def layer_part(name: str, module: nn.Module, reader: Reader) -> Part:
+    kind = reader.kind(module)
+    base = layer_base(kind)
+    if not base:
+        return Part(OTHER, name, module)
+    entry = KNOWN[base]
+    if entry.role == GLOBAL_POOL and reader.setting(module, "output_size") not in (1, (1,) * (entry.rank or 1)):
+        return Part(OTHER, name, module)
+    if base != qualified_name(kind):
+        return Part(entry.role, name, module, f"{name} is a {kind.__name__}, not exactly a {base.rpartition('.')[2]}")
+    form = why_not_plain(name, module, reader) or Settings(name, module, entry, reader).form()
+    if isinstance(form, str):
+        return Part(entry.role, name, module, form)
+    weight = reader.tensor(module, "weight") if entry.role == CONV else None
+    if weight is not None and weight.numel() >= TOO_MANY_WEIGHTS:
+        return Part(OTHER, name, module)
+    return Part(entry.role, name, module, None, False, entry.rank, form)
+
+
+def norm_act_parts(norm: Part, reader: Reader) -> list[Part]:
+    name, reason = norm.name, norm.reason
     activation = []
-    for key, child in reader.children(module):
+    for key, child in reader.children(norm.module):
         reason = reason or why_not_plain(f"{name}.{key}", child, reader)
         if key == "act" and reader.kind(child) is nn.ReLU:
             activation = [Part(RELU, f"{name}.{key}", child, inner=True)]
         elif reader.kind(child) is not nn.Identity:
             reason = reason or f"{name}.{key} is a {reader.kind(child).__name__}"
-    return [Part(NORM, name, module, reason), *activation]
+    return [replace(norm, reason=reason), *activation]
+
+
+def with_paddings_joined(parts: list[Part]) -> list[Part]:
+    """A convolution takes over the border of a padding layer before it. Any other padding layer is a stranger."""
+    joined = list(parts)
+    for i, part in enumerate(parts):
+        if part.role != PADDING:
+            continue
+        conv = parts[i + 1] if i + 1 < len(parts) else part
+        geometry, border = conv.form, part.form
+        if (
+            isinstance(geometry, Geometry)
+            and isinstance(border, Border)
+            and not geometry.border
+            and conv.rank == part.rank
+        ):
+            joined[i + 1] = replace(conv, form=with_border(geometry, border))
+        else:
+            joined[i] = Part(OTHER, part.name, part.module)
+    return joined
 
 
 def named(prefix: str, children: Children) -> Children:
@@ -167,8 +195,8 @@ def layer_parts(children: Children, reader: Reader) -> list[Part]:
     for name, child in children:
         if known(reader.kind(child)).kind == "sequence" and not why_not_plain(name, child, reader):
             parts += layer_parts(named(name, reader.children(child)), reader)
-        elif reader.kind(child) in (nn.Dropout, nn.Dropout2d):
-            parts.append(Part(DROPOUT, name, child, why_not_plain(name, child, reader)))
+        elif known(reader.kind(child)).role == DROPOUT:
+            parts.append(layer_part(name, child, reader))
         else:
             parts += parts_of(name, child, reader)
     return parts
@@ -183,16 +211,19 @@ def dense_layer(name: str, layer: nn.Module, concatenates: bool, reader: Reader)
     if not all(key in children for key in entry.calls):
         return f"{name} lacks one of {', '.join(entry.calls)}"
     called = [(key, children[key]) for key in entry.calls or children]
-    parts = layer_parts(named(name, called), reader)
+    parts = with_paddings_joined(layer_parts(named(name, called), reader))
     if reason := why_not_plain(name, layer, reader) or first_reason(parts):
         return reason
-    if "".join([part.role for part in parts]) not in LAYER_PATTERNS:
+    if roles_of(parts) not in LAYER_PATTERNS:
         return f"{name} is not BN-ReLU-conv, once or twice"
     for part in parts:
-        if part.role == CONV and (
-            reader.tensor(part.module, "bias") is not None or geometry(part.module, reader)[1] != 1
+        if isinstance(part.form, Geometry) and (
+            reader.tensor(part.module, "bias") is not None or max(part.form.window.stride) > 1
         ):
             return f"{part.name} has a bias or a stride"
+    drops_channels = parts[-1].role == DROPOUT and parts[-1].rank is not None
+    if drops_channels and parts[-1].rank != parts[-2].rank:
+        return f"{parts[-1].name} is for images of another rank"
     if parts[-1].role == DROPOUT:
         dropper = parts.pop().module
         rate = reader.setting(dropper, "p") or 0.0
@@ -203,7 +234,7 @@ def dense_layer(name: str, layer: nn.Module, concatenates: bool, reader: Reader)
         return f"{name} has a dropout rate of {rate}"
     recompute = entry.recompute is not None and bool(reader.get(layer, entry.recompute))
     rate = rate if rate and reader.get(dropper, "training") else 0.0
-    return DenseLayerParts(parts, rate, type(dropper) is nn.Dropout2d, recompute)
+    return DenseLayerParts(parts, rate, drops_channels, recompute)
 
 
 def block_run(block: Part, children: Children, concatenates: bool, reader: Reader) -> Run:
@@ -224,13 +255,20 @@ def run_length(roles: str) -> int:
     return 1
 
 
+def stands_apart(part: Part) -> bool:
+    """A padding or a convolution that is left to PyTorch was never part of the run before it."""
+    return known(type(part.module)).role in (PADDING, CONV)
+
+
 def match(parts: list[Part], reader: Reader) -> list[Run]:
-    roles = "".join([part.role for part in parts])
+    parts = with_paddings_joined(parts)
     runs = []
     end = 0
     while end < len(parts):
         start = end
-        end += run_length(roles[start:])
+        length = run_length(roles_of(parts[start : start + LONGEST_RUN]))
+        while len(roles_of(parts[start:end])) < length:
+            end += 1
         members = parts[start:end]
         first = members[0]
         if first.role == BLOCK:
@@ -239,9 +277,13 @@ def match(parts: list[Part], reader: Reader) -> list[Run]:
             continue
         # A convolution or norm on its own has lost the rest of its run to whatever follows.
         suspects = members
-        if roles[start:end] in ("C", "N", "CN") and end < len(parts):
+        if roles_of(members) in ("C", "N", "CN") and end < len(parts):
             following = parts[end]
-            if following.role == OTHER and known(type(following.module)).kind in ("unknown", "leaf"):
+            if (
+                following.role == OTHER
+                and known(type(following.module)).kind in ("unknown", "leaf")
+                and not stands_apart(following)
+            ):
                 suspects = [*members, following]
         reason = first_reason(suspects)
         runs.append(Run(members, None if first.role == OTHER else reason))
@@ -262,6 +304,6 @@ def find_runs(children: Children, whole: bool, reader: Reader) -> list[Run]:
             parts = []
         else:
             parts += parts_of(name, child, reader)
-    if whole and not runs and any(part.role == OTHER for part in parts):
+    if whole and not runs and any(part.role == OTHER and not stands_apart(part) for part in parts):
         return [Run(parts, first_reason(parts))]
     return runs + match(parts, reader)

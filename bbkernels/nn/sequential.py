@@ -8,6 +8,7 @@ from torch import nn
 
 from .. import private
 from . import dispatch
+from .layers import layers_for
 from .patched import call_patched
 from .stock import keeps_forward
 
@@ -42,20 +43,24 @@ class SingleRunSequential(FusedSequential):
 
 
 class BNReLUConv2d(SingleRunSequential):
-    """`norm`, `relu` and `conv`, a size-keeping convolution that is fused at sizes 1 and 3.
+    """`norm`, `relu` and `conv`, a size-keeping convolution.
 
     Args:
         in_channels: channels of the input.
         out_channels: channels of the output.
-        kernel_size: the height and width of the filters.
+        kernel_size: the side of the filters.
         bias: whether the convolution adds a bias.
+        spatial_dims: 2 for images, 3 for volumes, or 1 for signals.
     """
 
-    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 1, bias: bool = False) -> None:
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel_size: int = 1, bias: bool = False, *, spatial_dims: int = 2
+    ) -> None:
         super().__init__()
-        self.norm = nn.BatchNorm2d(in_channels)
+        layers = layers_for(spatial_dims)
+        self.norm = layers.norm(in_channels)
         self.relu = nn.ReLU(inplace=True)
-        self.conv = nn.Conv2d(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=bias)
+        self.conv = layers.conv(in_channels, out_channels, kernel_size, padding=kernel_size // 2, bias=bias)
 
 
 class Transition(BNReLUConv2d):
@@ -66,8 +71,9 @@ class Transition(BNReLUConv2d):
     Args:
         num_input_features: channels of the input.
         num_output_features: channels of the output.
+        spatial_dims: 2 for images, 3 for volumes, or 1 for signals.
     """
 
-    def __init__(self, num_input_features: int, num_output_features: int) -> None:
-        super().__init__(num_input_features, num_output_features)
-        self.pool = nn.AvgPool2d(kernel_size=2, stride=2)
+    def __init__(self, num_input_features: int, num_output_features: int, *, spatial_dims: int = 2) -> None:
+        super().__init__(num_input_features, num_output_features, spatial_dims=spatial_dims)
+        self.pool = layers_for(spatial_dims).average_pool(kernel_size=2, stride=2)

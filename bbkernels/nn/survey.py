@@ -61,7 +61,7 @@ def flops_by_run(program: Program, runs: int) -> list[int]:
     flops, before_pool = [0] * runs, {}
     for outline in (op.outline for op in program.ops):
         for step, x, out in zip(outline.steps, outline.values, outline.values[1:], strict=False):
-            if isinstance(step, Average) and step.size == 2:
+            if isinstance(step, Average) and step.window.size:
                 before_pool[step.run] = x
             count = pixels(before_pool.get(step.run, out).shape)
             for conv in (unit for unit in units(step) if isinstance(unit, Conv)):
@@ -110,14 +110,14 @@ class Survey(private.DispatchMode):
         tuned: list[list[str]] = [[] for _ in runs]
         flops = flops_by_run(program, len(runs))
         cudnn_flops = [0] * len(runs)
-        for op in () if reason else program.ops:
+        for op in program.ops if program.backend.chip else ():
             recording = program.backend.record(op.forward_schedule, op.input_layouts)
             for decision in recording.decisions:
                 if decision.tuned and decision.label >= 0:
                     tuned[decision.label].append(decision.candidate.name)
             for work in (work for work in recording.work if work.label >= 0):
                 kernels[work.label].append(work.name)
-                if isinstance(work, Call):  # in a forward pass, one of cuDNN's convolutions
+                if isinstance(work, Call) and work.name.startswith("cudnn"):
                     out, weight = recording.buffers[work.result], work.views[1].layout
                     cudnn_flops[work.label] += 2 * pixels(out.shape) * math.prod(weight.shape)
         for i, run in enumerate(runs):

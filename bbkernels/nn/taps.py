@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .known import AVERAGE_POOL, CONV, GLOBAL_POOL, MAX_POOL, RELU
+from .known import AVERAGE_POOL, CONV, GLOBAL_POOL, MAX_POOL, PADDING, RELU
 from .reader import Children, Reader
 from .runs import Run, find_runs
 
@@ -34,4 +34,10 @@ def ends_chain(run: Run, following: Run) -> bool:
     """A chain goes on through a map only if that is the activated input of its next step."""
     if not isinstance(run, TappedRun):
         return False
-    return run.parts[-1].role != RELU or following.parts[0].role not in (CONV, MAX_POOL, AVERAGE_POOL, GLOBAL_POOL)
+    return run.parts[-1].role != RELU or following.parts[0].role not in (
+        PADDING,
+        CONV,
+        MAX_POOL,
+        AVERAGE_POOL,
+        GLOBAL_POOL,
+    )

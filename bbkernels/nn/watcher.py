@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from ..kernels.collectives import Ranks
 from ..private import HOOK_REGISTRIES, TENSOR_REGISTRIES, child_registry, has_global_hooks
-from .reader import Children, Reader
+from .reader import Children, Reader, default_group
 from .stock import Verdicts, current_verdicts
 
 
@@ -23,6 +24,7 @@ class Reads:
     absent: dict[tuple[int, str], tuple[dict[str, Any], str]] = field(default_factory=dict)
     kind: list[tuple[nn.Module, type]] = field(default_factory=list)
     hooks: list[tuple[dict[str, Any], str, bool]] = field(default_factory=list)  # each registry, and if it had any
+    world: list[Any] = field(default_factory=list)  # the default process group, if that mattered
     family: list[tuple[dict[str, Any], Children]] = field(default_factory=list)
 
 
@@ -46,6 +48,7 @@ class Snapshot:
         self._unhooked, self._empty_hooks = columns(((state, name) for state, name, had_any in hooks if not had_any), 2)
         self._hooked, self._other_hooks = columns(((state, name) for state, name, had_any in hooks if had_any), 2)
         self._families, members = columns((row for one in modules for row in one.family), 2)
+        self._world = [group for one in modules for group in one.world][:1]
         self._live_children = [family.values() for family in self._families]
         self._sizes = list(map(len, members))
         self._names = [name for children in members for name, _ in children]
@@ -60,6 +63,7 @@ class Snapshot:
                 and not any(map(getitem, self._unhooked, self._empty_hooks))
                 and (not self._hooked or all(map(getitem, self._hooked, self._other_hooks)))
                 and (not self._families or self._same_children())
+                and (not self._world or self._world[0] is default_group())
                 and has_global_hooks() == self._global_hooks
                 and current_verdicts() is self._verdicts
             )
@@ -114,6 +118,10 @@ class Watcher(Reader):
         hooks = [(state, name, bool(state[name])) for name in HOOK_REGISTRIES]
         self._reads[id(module)].hooks = hooks
         return any(had_any for _, _, had_any in hooks) or has_global_hooks()
+
+    def ranks(self, module: nn.Module) -> Ranks | None:
+        self._reads[id(module)].world = [default_group()]
+        return super().ranks(module)
 
     def children(self, module: nn.Module) -> Children:
         children = super().children(module)

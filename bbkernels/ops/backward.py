@@ -6,11 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from ..kernels.geometry import ONE_PIXEL
 from ..kernels.operands import ConvBackward, Filter, GradientSink, Unpooled
 from ..kernels.primitives import Primitives
 from .block_backward import BlockBackward
 from .gradients import Gradient, Gradients
-from .outline import Operands, Outline, packs
+from .named_tensors import Operands
+from .outline import Outline, packs
 from .steps import Average, Block, Conv, MaxPool, Unit, copy_step
 
 
@@ -55,7 +57,7 @@ class Backward:
         step = self.outline.steps[i]
         assert not isinstance(step, Block)
         self.k.label = step.run
-        return self._pool(i, Average(step.run, step.norm, step.relu, tapped=False, size=1), given)
+        return self._pool(i, Average(step.run, step.norm, step.relu, tapped=False, window=ONE_PIXEL), given)
 
     def _with_map_gradient(self, i: int, unit: Unit, sink: GradientSink) -> GradientSink:
         goes_on = sink.tensor is not None or sink.sums
@@ -107,9 +109,9 @@ class Backward:
         if sink.tensor is None and not sink.sums:
             return into
         if isinstance(pool, MaxPool):
-            sums = self.k.max_pool_backward(gradient, self.tensors["winners", i], pool.size, sink)
+            sums = self.k.max_pool_backward(gradient, self.tensors["winners", i], pool.window, sink)
         else:
-            sums = self.k.average_backward(gradient, pool.size, sink)
+            sums = self.k.average_backward(gradient, pool.window, sink)
         sending.finish(self.k, sums)
         return into
 
@@ -120,7 +122,7 @@ class Backward:
         assert isinstance(conv, Conv)
         between = self._pool(1, pool, gradient, written=False)
         _, correction = self.gradients.split_off(between, between.width)
-        unpooled = Unpooled(gradient, self.tensors["winners", 1], pool.size, self.operands.activation(pool).affine)
+        unpooled = Unpooled(gradient, self.tensors["winners", 1], pool.window, self.operands.activation(pool).affine)
         weight_gradient = self.gradients.of_slot(conv.weight)
         assert weight_gradient is not None
         self.k.pooled_weight_gradient(unpooled, correction, self._filter(0, conv), self._value(0), weight_gradient)

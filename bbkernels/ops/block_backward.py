@@ -44,6 +44,7 @@ class BlockBackward:
         together = []
         for layer in layers:
             gradient, correction = self._to_first_conv(layer, correct_early)
+            self._serve_recomputing_ranks(layer)
             if self._inputs(layer) > shared:
                 own = slice(shared, self._inputs(layer))
                 self._send([self._backward_of(layer.convs[0], gradient, correction, self.features, own)])
@@ -62,6 +63,12 @@ class BlockBackward:
         if correct_early:
             return self.gradients.take(bottleneck, width), None
         return tensor, self.gradients.split_off(bottleneck, width)[1]
+
+    def _serve_recomputing_ranks(self, layer: Layer) -> None:
+        """A rank on stock layers runs a checkpointed layer's first norm again at this point, and gathers for it."""
+        norm = layer.convs[0].norm
+        if layer.recompute and norm and norm in self.outline.communicating:
+            self.k.repeat_gather(self.operands.synchronization(norm))
 
     def _bottleneck(self, layer: Layer) -> Tensor:
         if not layer.recompute:
@@ -90,19 +97,21 @@ class BlockBackward:
             sending.finish(self.k, sums)
 
     def _inputs(self, layer: Layer) -> int:
-        return self.outline.layouts[layer.convs[0].weight].shape[1]
+        first = layer.convs[0]
+        return self.outline.layouts[first.weight].shape[1] * first.geometry.groups
 
     def _kind(self, layer: Layer) -> Any:
         """What the layers of a group have in common."""
         first = layer.convs[0]
         norms = [(conv.relu, conv.norm and conv.norm.batch) for conv in layer.convs]
-        return self.outline.layouts[first.weight].shape[0], first.size, norms, first.weight in self.outline.wanted
+        return self.outline.layouts[first.weight].shape[0], first.geometry, norms, first.weight in self.outline.wanted
 
     def _grouping(self, waiting: Sequence[Layer]) -> Grouping:
         last = waiting[0]
-        if len(last.convs) == 1 or last.convs[0].size != 1:
+        if len(last.convs) == 1 or not last.convs[0].geometry.is_pointwise:
             return Grouping(layers=1, correct_early=True)
-        alike = itertools.takewhile(lambda layer: self._kind(layer) == self._kind(last), waiting[:LARGEST_GROUP])
+        most = 1 if self.outline.synchronized else LARGEST_GROUP  # a group would change the order of the collectives
+        alike = itertools.takewhile(lambda layer: self._kind(layer) == self._kind(last), waiting[:most])
         weights = [self.operands.saved_filter(layer.convs[0]).weight for layer in alike]
         assert self.features.x is not None
         norm = last.convs[1].norm

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.operands import IDENTITY, Activation, Dropout, Filter, Partials, Pool, Sink, packed_shape
+from ..kernels.geometry import ONE_PIXEL
+from ..kernels.operands import IDENTITY, Activation, Dropout, Filter, Partials, Pool, Sink, packed_shape, pixels
 from ..kernels.primitives import Primitives
-from .outline import Operands, Outline, packs
+from .named_tensors import Operands
+from .outline import Outline, packs
 from .steps import Average, Block, Conv, Layer, MaxPool, Norm, Unit
 
 
@@ -101,10 +103,11 @@ class Forward:
             return x
         assert isinstance(first, Conv)
         if packs(first, self.outline.layouts):
-            self.results["x copy"] = self.k.image(packed_shape(x.shape, first.size, first.stride))
+            filter = self.operands.filter(first)
+            self.results["x copy"] = self.k.image(packed_shape(x.shape, filter.size, filter.stride))
             return x
         copy = self.results["x copy"] = self.k.image(x.shape)
-        self.k.average(x, IDENTITY, 1, Sink(copy))
+        self.k.average(x, IDENTITY, ONE_PIXEL, Sink(copy))
         return copy
 
     def _step(self, i: int, step: Conv | MaxPool | Average, x: Features) -> tuple[Features, int]:
@@ -113,7 +116,7 @@ class Forward:
         source, before = x.written, IDENTITY if outline.hoisted(i) else self._activation(step, x)
         if step.tapped and not outline.hoisted(i):
             activated = self._given_memory[outline.outputs[i]]
-            k.average(source, before, 1, Sink(activated))
+            k.average(source, before, ONE_PIXEL, Sink(activated))
             source, before = activated, IDENTITY
         convs, pool, end = self._stack(i) if isinstance(step, Conv) else ([], None, i + 1)
         out = self._features(self._memory(end, source.shape[0]), outline.measured(end))
@@ -121,9 +124,9 @@ class Forward:
         if isinstance(step, Conv):
             out.fresh = k.conv_stack(source, before, convs, pool, sink)
         elif isinstance(step, MaxPool):
-            out.fresh = k.max_pool(source, before, step.size, sink, self._winners(i))
+            out.fresh = k.max_pool(source, before, step.window, sink, self._winners(i))
         else:
-            out.fresh = k.average(source, before, step.size, sink)
+            out.fresh = k.average(source, before, step.window, sink)
         return out, end
 
     def _stack(self, i: int) -> tuple[list[tuple[Filter, Activation]], Pool | None, int]:
@@ -138,7 +141,7 @@ class Forward:
             if i in outline.taps:
                 break
             if isinstance(following, MaxPool):
-                return convs, Pool(following.size, self._winners(i)), i + 1
+                return convs, Pool(following.window, self._winners(i)), i + 1
             if not isinstance(following, Conv) or outline.rereads(i):
                 break
         return convs, None, i
@@ -175,15 +178,24 @@ class Forward:
     def _activation(self, unit: Unit, x: Features | None = None) -> Activation:
         activation, norm = self.operands.activation(unit), unit.norm
         if norm and activation.affine is not None:
-            parameters = self.operands.parameters(norm)
             if norm.batch:
                 assert x is not None and x.moments is not None
-                self.k.fold_batch(x.moments[: x.width], x.fresh, parameters, activation.affine)
-                x.fresh = None
+                self._fold_batch(norm, x.moments[: x.width], x, activation.affine)
             elif norm not in self._folded:
                 self._folded.add(norm)
+                parameters = self.operands.parameters(norm)
                 self.k.fold_running(parameters, self.tensors[norm.mean], self.tensors[norm.variance], activation.affine)
         return activation
+
+    def _fold_batch(self, norm: Norm, moments: Tensor, x: Features, affine: Tensor) -> None:
+        parameters = self.operands.parameters(norm)
+        if norm.ranks is None:
+            self.k.fold_batch(moments, x.fresh, parameters, affine)
+        else:
+            if x.fresh:
+                self.k.fold_batch(moments, x.fresh, None, None)
+            self.k.fold_ranks(moments, pixels(x.tensor.shape), parameters, affine, self.operands.synchronization(norm))
+        x.fresh = None
 
     def _winners(self, i: int) -> Tensor | None:
         if self.outline.flows[i + 1]:

@@ -10,9 +10,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kernels.operands import Activation, Correction, Dropout, GradientSink, NormGradients, pixels
+from ..kernels.operands import Activation, Correction, Dropout, GradientSink, NormGradients, Synchronized, pixels
 from ..kernels.primitives import Primitives
-from .outline import Operands, Outline
+from .named_tensors import Operands
+from .outline import Outline
 from .steps import Unit
 
 SALT_STEP = 40_503_001
@@ -48,12 +49,21 @@ class Sending:
     sink: GradientSink
     unit: Unit
     out: NormGradients
+    sync: Synchronized | None  # if other ranks wait for the norm's sums
 
     def finish(self, primitives: Primitives, sums: Tensor | None) -> None:
-        if sums is not None:
-            norm = self.unit.norm
-            count = pixels(self.sink.shape) if norm and norm.batch else None
-            primitives.finish_norm(sums, self.sink.activation.affine, norm.eps if norm else 0.0, count, self.out)
+        if sums is None:
+            return
+        norm, affine = self.unit.norm, self.sink.activation.affine
+        eps = norm.eps if norm else 0.0
+        if self.sync is None:
+            primitives.finish_norm(
+                sums, affine, eps, pixels(self.sink.shape) if norm and norm.batch else None, self.out
+            )
+        else:
+            assert affine is not None
+            primitives.finish_norm(sums, affine, eps, None, replace(self.out, correction=None, accumulate=False))
+            primitives.finish_ranks(sums, affine, eps, self.sync, self.out)
 
 
 class Gradients:
@@ -104,7 +114,8 @@ class Gradients:
             sums=any(wanted is not None for wanted in (out.weight, out.bias, out.conv_bias, out.correction)),
         )
         into.started = True
-        return Sending(sink, unit, out)
+        sync = self.operands.synchronization(norm) if norm and norm in self.outline.communicating else None
+        return Sending(sink, unit, out, sync)
 
     def split_off(self, gradient: Gradient, channels: int) -> tuple[Tensor | None, Correction | None]:
         """The last `channels` channels, and the correction that they still lack."""

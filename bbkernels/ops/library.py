@@ -21,7 +21,7 @@ from .cache import ProgramCache
 from .demand import Demand
 from .op import Op
 from .program import Program, Signature, SignatureCache, as_numbers, signature_of
-from .shapes import Described, stock_formats
+from .shapes import Described, stock_dtypes, stock_formats
 from .steps import Conv, Step, cut, decode, encode, is_tapped, running_slots, slots
 
 MOST_OPERATORS = 4096  # in all the graphs that are in use
@@ -55,7 +55,8 @@ def find_program(request: Request, signature: Signature, x: Layout, device: torc
     if fake:  # sizes may be symbolic, and so cannot be looked up
         return Program(signature, Described(x, device, request.wanted[0]), Backend(device, precision, None), grad=True)
     facts = x.shape, x.strides, x.dtype, device, request.wanted[0]
-    return request.programs.find(signature, facts, precision, chip_of(device), grad=True, separate_outputs=True)
+    chip = chip_of(device) if x.shape[0] else None
+    return request.programs.find(signature, facts, precision, chip, grad=True, separate_outputs=True)
 
 
 def program_of(text: str, x: Tensor, tensors: Sequence[Tensor], fake: bool = False) -> Program:
@@ -188,6 +189,8 @@ def run_chain(
     weights = {step.weight: Layout.of(tensors[step.weight]) for step in steps if isinstance(step, Conv)}
     grad = torch.is_grad_enabled()
     formats = stock_formats(steps, Layout.of(x), weights)
+    autocast = precision.dtype if precision.autocast else None
+    dtypes = stock_dtypes(steps, x.dtype, dict(enumerate([tensor.dtype for tensor in tensors])), autocast)
     trains = grad and any([tensor.requires_grad for tensor in [x, *tensors]])  # noqa: C419 - for Dynamo
     numbers = encode(tuple(as_numbers(momenta)))
     pieces = cut(steps) if trains else [list(steps)]
@@ -209,4 +212,5 @@ def run_chain(
             numbers = numbers[norms:]
         maps += tapped
         x = out
-    return [image.contiguous(memory_format=format) for image, format in zip([*maps, x], formats, strict=True)]
+    outputs = zip([*maps, x], dtypes, formats, strict=True)
+    return [image.to(dtype).contiguous(memory_format=format) for image, dtype, format in outputs]

@@ -44,7 +44,7 @@ class Op:
         self.outline, self.backend, self.device_type = outline, backend, backend.device.type
         self.input_names = ("x", *outline.slots, *outline.masks)
         self.input_layouts = [x, *(outline.layouts[slot] for slot in outline.slots), *outline.masks.values()]
-        self._weights = [i for i, layout in enumerate(self.input_layouts) if i and len(layout.shape) == 4]
+        self._weights = [i for i, layout in enumerate(self.input_layouts) if i and len(layout.shape) > 2]
         reread = {outline.name(i) for i in range(len(outline.steps)) if outline.rereads(i)}
         self.output_count = len(outline.outputs)
         self._saved_outputs = [i for i, name in enumerate(outline.outputs.values()) if name in reread]
@@ -108,7 +108,7 @@ class Op:
             layouts = list(self._backward_layouts(demand).values())
             schedule = partial(self.backward_schedule, demand=demand)
             executable = backend.prepare_or_substitute(schedule, layouts, "a backward pass")
-            images = [(i, layout) for i, layout in enumerate(layouts) if len(layout.shape) == 4]
+            images = [(i, layout) for i, layout in enumerate(layouts) if len(layout.shape) > 2]
             prepared = self._backwards[precision, demand] = PreparedBackward(executable, images)
             self.failure = self.failure or executable.failure
         return prepared
@@ -118,7 +118,8 @@ class Op:
         for layer, layout in self.outline.masks.items():
             mask = layout.empty(self.backend.device)
             if layer.drops_channels:
-                masks.append(mask.copy_(mask.new_empty(*layout.shape[:2], 1, 1).bernoulli_(1 - layer.dropout)))
+                channels = mask.new_empty(*layout.shape[:2], *[1] * (mask.dim() - 2))
+                masks.append(mask.copy_(channels.bernoulli_(1 - layer.dropout)))
             else:
                 masks.append(mask.bernoulli_(1 - layer.dropout))
         return masks
@@ -182,7 +183,7 @@ def send_back(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | No
     if not given:
         return (None,) * len(op.input_names)
     unused = op.unused(gradients) if len(given) < len(gradients) else ()
-    unasked = unasked_inputs(ctx, op.input_names)
+    unasked = () if op.outline.synchronized else unasked_inputs(ctx, op.input_names)  # other ranks need it all
     demand = Demand(unused, unasked) if unused or unasked else EVERYTHING
     if ctx.later_outputs is not None:
         ctx.later_outputs.check(op.outline.last_used(demand))

@@ -10,10 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.operands import (
-    Activation,
-    Dropout,
-    Filter,
-    NormParameters,
+    Synchronized,
     aligned,
     channels_last_strides,
     inside_border,
@@ -29,8 +26,13 @@ AFFINE_ROWS = 4
 WEIGHT_ALIGNMENT = 64  # elements, so that each copy starts on a cache line
 
 
+def floats_kept(norm: Norm, channels: int) -> int:
+    """A norm's part of the op's table: its affine, and if it is synchronized its message and the total count."""
+    return AFFINE_ROWS * channels + (aligned(2 * channels + 2) if norm.ranks else 0)
+
+
 def with_copies(steps: Sequence[Step], wanted: frozenset[int], saving: bool) -> list[Step]:
-    """Add the size-1 averages that move images into and out of buffers, and sum a bias's gradient."""
+    """Add the one-pixel averages that move images into and out of buffers, and sum a bias's gradient."""
     result: list[Step] = []
     for step in [*steps, None]:
         last = result[-1] if result else None
@@ -53,7 +55,7 @@ def is_bare_conv(step: Step) -> TypeGuard[Conv]:
 
 def packs(step: Step, layouts: Mapping[int, Layout]) -> bool:
     """Whether the step reads an image, which it packs first."""
-    return is_bare_conv(step) and reads_image(layouts[step.weight].shape, step.stride)
+    return is_bare_conv(step) and reads_image(layouts[step.weight].shape, step.geometry)
 
 
 class Outline:
@@ -77,9 +79,12 @@ class Outline:
         #: Whether the gradient of each value is needed.
         self.flows = self._flows(x_wanted)
         self.norm_inputs = {unit.norm: propagator.norm_inputs[unit.norm] for unit in units(*steps) if unit.norm}
-        sizes = [AFFINE_ROWS * value.shape[1] for value in self.norm_inputs.values()]
+        sizes = [floats_kept(norm, value.shape[1]) for norm, value in self.norm_inputs.items()]
         *starts, self.affines_size = itertools.accumulate(sizes, initial=0)
         self._affine_starts = dict(zip(self.norm_inputs, starts, strict=True))
+        self.synchronized = any(norm.ranks for norm in self.norm_inputs)
+        #: The synchronized norms whose input needs a gradient. Stock's backward pass communicates only for those.
+        self.communicating = self._communicating(x_wanted) if self.synchronized else set()
         #: The layout of each dropout mask, by its layer.
         self.masks: dict[Layer, Layout] = {}
         for step, value in zip(self.steps, self.values, strict=False):
@@ -89,6 +94,14 @@ class Outline:
 
     def _flows(self, x_wanted: bool) -> list[bool]:
         return [x_wanted or not self.wanted.isdisjoint(slots(*self.steps[:i])) for i in range(len(self.values))]
+
+    def _communicating(self, flows: bool) -> set[Norm]:
+        found = set()
+        for unit in units(*self.steps):
+            if flows and unit.norm and unit.norm.ranks:
+                found.add(unit.norm)
+            flows = flows or not self.wanted.isdisjoint(slots(unit))  # type: ignore[arg-type]
+        return found
 
     def _slots_behind(self, output: int) -> list[int]:
         """Those that an output depends on."""
@@ -141,7 +154,11 @@ class Outline:
         """The input within its copy, which for an image is the packed image."""
         first = self.steps[0]
         assert isinstance(first, Conv)
-        return inside_border(x_copy, self.values[0].shape, first.size) if packs(first, self.layouts) else x_copy
+        return (
+            inside_border(x_copy, self.values[0].shape, first.geometry.window.size[0])
+            if packs(first, self.layouts)
+            else x_copy
+        )
 
     @property
     def separable(self) -> bool:
@@ -168,6 +185,12 @@ class Outline:
         channels = self.norm_inputs[norm].shape[1]
         return affines[start : start + AFFINE_ROWS * channels].view(AFFINE_ROWS, channels)
 
+    def synchronization(self, affines: Tensor, norm: Norm) -> Synchronized:
+        assert norm.ranks is not None
+        channels = self.norm_inputs[norm].shape[1]
+        rest = affines[self._affine_starts[norm] + AFFINE_ROWS * channels :]
+        return Synchronized(norm.ranks, message=rest[: 2 * channels + 1], total=rest[2 * channels + 1 :][:1])
+
     def applies_early(self, unit: Unit) -> bool:
         """Whether a convolution before `unit` may apply its activation, and forget the raw result."""
         return unit.norm is None or not (unit.norm.batch or self.saving)
@@ -182,7 +205,7 @@ class Outline:
     def in_place(self, i: int) -> bool:
         """Whether value i is the start of value i + 1."""
         step = self.steps[i] if i < len(self.steps) else None
-        only_activates = isinstance(step, Average) and step.size == 1 and not step.tapped
+        only_activates = isinstance(step, Average) and step.window.copies and not step.tapped
         return isinstance(step, Block) or (only_activates and self.hoisted(i))
 
     def owner(self, i: int) -> int:
@@ -220,35 +243,3 @@ class Outline:
             return step.weight in self.wanted or (step.relu and self.flows[i])
         # A max pool's winners hold the ReLU's mask only at the maxima, and a map's gradient needs it everywhere.
         return step.relu and (isinstance(step, Average) or step.tapped)
-
-
-class Operands:
-    """An op's tensors by name, as the primitives take them."""
-
-    def __init__(self, outline: Outline, tensors: Mapping[Any, Tensor], affines: Tensor) -> None:
-        self._outline = outline
-        self._tensors = tensors
-        self._affines = affines
-
-    def optional(self, slot: int | None) -> Tensor | None:
-        return None if slot is None else self._tensors[slot]
-
-    def filter(self, conv: Conv) -> Filter:
-        return Filter(self._tensors[conv.weight], self.optional(conv.bias), conv.stride)
-
-    def saved_filter(self, conv: Conv) -> Filter:
-        """As the backward pass has it."""
-        if conv.weight in self._outline.weight_copies:
-            return Filter(self._outline.weight_copy(self._tensors["weight copies"], conv.weight), None, conv.stride)
-        return Filter(self._tensors[conv.weight], None, conv.stride)
-
-    def parameters(self, norm: Norm) -> NormParameters:
-        return NormParameters(self.optional(norm.weight), self.optional(norm.bias), norm.eps)
-
-    def activation(self, unit: Unit) -> Activation:
-        return Activation(self._outline.affine(self._affines, unit.norm) if unit.norm else None, unit.relu)
-
-    def dropout(self, layer: Layer) -> Dropout | None:
-        if not layer.dropout:
-            return None
-        return Dropout(self._tensors[layer], 0.0 if layer.dropout == 1 else 1 / (1 - layer.dropout))

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels.operands import window_of
-from .outline import Operands, Outline
+from ..kernels import functional
+from .named_tensors import Operands
+from .outline import Outline
 from .steps import Block, Conv, MaxPool, Step
 
 
@@ -40,10 +40,10 @@ def compute(outline: Outline, tensors: Mapping[Any, Tensor], dtype: torch.dtype)
         if isinstance(step, Conv):
             filter = operands.filter(step)
             bias = None if filter.bias is None else filter.bias.to(dtype)
-            return F.conv2d(x.to(dtype), filter.weight.to(dtype), bias, filter.stride, filter.size // 2)
+            return functional.convolve_with_border(x.to(dtype), filter.weight.to(dtype), bias, filter.geometry)
         if isinstance(step, MaxPool):
-            return F.max_pool2d(x, step.size, 2, step.size - 2)
-        return F.avg_pool2d(x, window_of(step.size, x.shape))
+            return functional.max_pool(x, step.window)[0]
+        return functional.average(x, step.window)
 
     x = tensors["x"]
     with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
@@ -59,6 +59,8 @@ def gradients(
 
     `given` has the gradient of each output, or None.
     """
+    if outline.synchronized:
+        raise NotImplementedError("SyncBatchNorm has no gradient of a gradient, and takes no batched or dual gradient")
     create_graph = torch.is_grad_enabled()
     wanted: list[Any] = list(outline.wanted)
     if outline.flows[0]:

@@ -16,7 +16,7 @@ from ..kernels.primitives import Primitives
 from ..kernels.runtime.recording import Layout
 from .op import Op
 from .outline import Outline, packs
-from .shapes import Described, ShapePropagator, Value, stock_format, stock_formats
+from .shapes import Described, ShapePropagator, Value, channels_last_format, stock_dtypes, stock_format, stock_formats
 from .steps import Norm, Step, cut, running_slots
 
 MOST_PROGRAMS = 128
@@ -90,14 +90,16 @@ class Program:
             raise RuntimeError(f"Expected an image with channels and pixels, but got input{list(x.layout.shape)}")
         self.backend = backend
         layouts = {slot: tensor.layout for slot, tensor in tensors.items()}
-        propagator = ShapePropagator(layouts, backend.precision.dtype if backend.precision.autocast else None)
+        autocast = backend.precision.dtype if backend.precision.autocast else None
+        propagator = ShapePropagator(layouts, autocast)
         wanted = frozenset(slot for slot, tensor in tensors.items() if grad and tensor.requires_grad)
         value = Value(x.layout.shape, x.layout.dtype)
         flows = grad and x.requires_grad
         self.output_formats = stock_formats(steps, x.layout, layouts)
         # An image that is packed first is read in either format.
-        self.input_format = stock_format((), x.layout, {}) if packs(steps[0], layouts) else torch.channels_last
-        layout = value.layout if self.input_format == torch.channels_last else x.layout.contiguous
+        as_it_is = packs(steps[0], layouts)
+        self.input_format = stock_format((), x.layout, {}) if as_it_is else channels_last_format(value.shape)
+        layout = x.layout.contiguous if self.input_format == torch.contiguous_format else value.layout
         self.ops: list[Op] = []
         pieces = cut(steps) if wanted or flows else [list(steps)]
         for piece in pieces:
@@ -106,6 +108,10 @@ class Program:
             value = outline.values[-1]
             layout = value.layout
             flows = outline.saving
+        self._output_dtypes = None
+        if any(norm.frozen for norm in propagator.norm_inputs):
+            dtypes = {slot: layout.dtype for slot, layout in layouts.items()}
+            self._output_dtypes = stock_dtypes(steps, x.layout.dtype, dtypes, autocast)
         self.tracked = [norm for op in self.ops for norm in op.outline.norm_inputs if norm.counter is not None]
         self._updates: dict[tuple[Any, ...], Executable] = {}
         self._running_slots = running_slots(*steps)
@@ -123,7 +129,8 @@ class Program:
 
     def __call__(self, x: Tensor, tensors: Sequence[Tensor], momenta: Sequence[Any]) -> list[Tensor]:
         """The outputs, channels-last whatever `output_formats` says."""
-        x = x.contiguous(memory_format=self.input_format)
+        if self.input_format is not None:  # otherwise the op converts it
+            x = x.contiguous(memory_format=self.input_format)
         maps = []
         affines = []
         with self.backend.current():
@@ -133,7 +140,7 @@ class Program:
                 affines.append(table)
             if self.tracked:
                 self.update(affines, list(map(tensors.__getitem__, self._running_slots)), momenta)
-        return [*maps, x]
+        return [*maps, x] if self._output_dtypes is None else list(map(Tensor.to, [*maps, x], self._output_dtypes))
 
     def update(self, affines: Sequence[Tensor], running: Sequence[Tensor], momenta: Sequence[Any]) -> None:
         """`running` is each tracked norm's mean, variance and counter."""
@@ -167,9 +174,12 @@ class Program:
         for op, affines in zip(self.ops, inputs, strict=False):
             for norm in filter(momentum_of.__contains__, op.outline.norm_inputs):
                 statistics = RunningStatistics(next(running), next(running), next(running), momentum_of[norm])
-                primitives.update_running(
-                    statistics, op.outline.affine(affines, norm), pixels(op.outline.norm_inputs[norm].shape)
+                count = (
+                    op.outline.synchronization(affines, norm).total
+                    if norm.ranks
+                    else pixels(op.outline.norm_inputs[norm].shape)
                 )
+                primitives.update_running(statistics, op.outline.affine(affines, norm), count)
         return {}
 
 

@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 
+from ..kernels.collectives import Ranks
+from ..kernels.geometry import ONE_PIXEL, Border, Geometry, Window
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -25,6 +28,8 @@ class Norm:
     counter: int | None  # present if the running statistics are to be updated
     eps: float
     batch: bool  # normalizes by the batch's statistics
+    ranks: Ranks | None = None  # that share those statistics
+    frozen: bool = False  # it is a FrozenBatchNorm2d, whose result in stock has the wider of the two types
 
     @property
     def slots(self) -> tuple[int, ...]:
@@ -45,18 +50,17 @@ class Unit:
 class Conv(Unit):
     weight: int
     bias: int | None
-    size: int
-    stride: int
+    geometry: Geometry
 
 
 @dataclass(frozen=True)
 class MaxPool(Unit):
-    size: int  # 2, or 3 with padding; the stride is 2
+    window: Window
 
 
 @dataclass(frozen=True)
 class Average(Unit):
-    size: int  # 1 leaves the activated image as it is; 0 pools all of it
+    window: Window  # ONE_PIXEL leaves the activated image as it is
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ Step = Conv | MaxPool | Average | Block
 
 
 def copy_step(run: int) -> Average:
-    return Average(run, None, False, False, 1)
+    return Average(run, None, False, False, ONE_PIXEL)
 
 
 def is_tapped(step: Step) -> bool:
@@ -100,6 +104,10 @@ def slots(*steps: Step) -> Iterator[int]:
             yield from (slot for slot in (unit.weight, unit.bias) if slot is not None)
 
 
+def is_synchronized(*steps: Step) -> bool:
+    return any([unit.norm is not None and unit.norm.ranks is not None for unit in units(*steps)])  # noqa: C419 - for Dynamo
+
+
 def running_slots(*steps: Step) -> list[Any]:
     """The mean, variance and counter of each norm that updates them."""
     norms = [unit.norm for unit in units(*steps) if unit.norm is not None and unit.norm.counter is not None]
@@ -112,14 +120,14 @@ def cut(steps: Sequence[Step]) -> list[list[Step]]:
     alone, as after a feature map that the caller takes, has too little of either to pay for an op."""
     pieces = [[steps[0]]]
     for last, step in itertools.pairwise(steps):
-        pools = isinstance(last, MaxPool) or (isinstance(last, Average) and last.size != 1)
+        pools = isinstance(last, MaxPool) or (isinstance(last, Average) and not last.window.copies)
         if pools and isinstance(step, Conv) and len(pieces[-1]) > 1:
             pieces.append([])
         pieces[-1].append(step)
     return pieces
 
 
-KINDS = {kind.__name__: kind for kind in (Norm, Conv, MaxPool, Average, Layer, Block)}
+KINDS = {kind.__name__: kind for kind in (Norm, Conv, MaxPool, Average, Layer, Block, Ranks, Window, Border, Geometry)}
 
 
 def encode(value: Any) -> Any:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .. import private
-from ..kernels import tuning_file
+from ..kernels import collectives, tuning_file
 from ..kernels.chip import interpreting
 from ..kernels.runtime.gpu import Gpu, gpu_of
 from ..mode import current_mode, fusion
@@ -76,7 +76,7 @@ def _gpu_for(tensors: list[torch.Tensor]) -> Gpu:
 
 def _ops(step: Step, gpu: Gpu) -> dict[Op, list[torch.Tensor]]:
     collected = step.collect_ops()
-    ops = {op: weights for op, weights in collected.ops.items() if gpu_of(op.backend.device) is gpu}
+    ops = {op: weights for op, weights in collected.ops.items() if op.backend.chip and gpu_of(op.backend.device) is gpu}
     if not ops:
         reason = collected.reasons[0] if collected.reasons else "it has no fused layers; see bbkernels.accelerate"
         raise RuntimeError(f"There is nothing to tune in this model: {reason}")
@@ -110,7 +110,8 @@ def _tune(step: Step, gpu: Gpu, start: float, seconds: float, retune: bool, prog
         mark = time.monotonic()
         before = step.milliseconds(gpu)
         search = Search(gpu, ops, done=() if retune else tuning_file.user_choices(gpu.name))
-        search.run(start + seconds - (time.monotonic() - mark), show)
+        with collectives.alone():
+            search.run(start + seconds - (time.monotonic() - mark), show)
 
         show("timing the model again")
         forget_programs()

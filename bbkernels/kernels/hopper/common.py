@@ -43,7 +43,7 @@ def forward_filter(builder: Builder, filter: Filter) -> Tensor:
 
 def images(**tensors: Tensor | None) -> dict[str, Any]:
     """Each image as two arguments: itself, and under NAME_pitch the elements from one pixel to the next."""
-    pitches = {f"{name}_pitch": 0 if image is None else image.stride(3) for name, image in tensors.items()}
+    pitches = {f"{name}_pitch": 0 if image is None else image.stride(-1) for name, image in tensors.items()}
     return tensors | pitches
 
 

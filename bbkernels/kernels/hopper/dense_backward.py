@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import filters
 from ..builder import Builder
 from ..chip import Chip
-from ..operands import pixels
+from ..operands import as_planes, pixels
 from ..problems import ConvBackwardProblem
 from ..sizes import ceil_div
 from ..specs import Spec
@@ -35,7 +35,8 @@ def record(builder: Builder, conv: ConvBackwardProblem, options: Options) -> Ten
     into, correction = conv.into, conv.correction
     affine = into.activation.affine
     assert affine is not None
-    batch, channels, height, width = into.shape
+    channels = into.shape[1]
+    batch, height, width = as_planes(into.shape)
     shares = ceil_div(pixels(into.shape), options.least_pixels)
     splits = split_count(shares, ceil_div(channels, BLOCK_CHANNELS), builder.chip)
     layout = filters.backward_layout(conv.filter.weight)

@@ -7,7 +7,7 @@ from torch import Tensor
 from .. import filters
 from ..builder import Builder
 from ..chip import Chip
-from ..operands import pixels
+from ..operands import as_planes, pixels
 from ..problems import ConvBackwardProblem, GroupProblem
 from ..sizes import ceil_div
 from ..specs import Spec
@@ -46,7 +46,8 @@ def layer_arguments(builder: Builder, conv: ConvBackwardProblem, splits: int) ->
 
 def record(builder: Builder, group: GroupProblem, options: Options) -> list[Tensor | None]:
     into = group.convs[0].into
-    batch, channels, height, width = into.shape
+    channels = into.shape[1]
+    batch, height, width = as_planes(into.shape)
     shares = ceil_div(pixels(into.shape), options.least_pixels)
     splits = split_count(shares, ceil_div(channels, BLOCK_CHANNELS), builder.chip)
     layers = {

@@ -10,6 +10,7 @@ from .. import filters
 from ..builder import Builder
 from ..chip import Chip
 from ..composite import NO_OPTIONS
+from ..geometry import HALVING, ONE_PIXEL
 from ..operands import IDENTITY, PACKED_PIXEL, Activation, Filter, GradientSink, Partials
 from ..problems import ConvProblem, InputGradientProblem, StackProblem, UnpoolProblem
 from ..sizes import ceil_div
@@ -50,7 +51,7 @@ def conv_configurations(problem: ConvProblem[Spec], chip: Chip) -> list[None]:
 def stack_configurations(problem: StackProblem[Spec], chip: Chip) -> list[None]:
     (first, between), (last, _) = problem.convs[0], problem.convs[-1]
     pool = problem.pool
-    if not (pool and pool.size == 2 and _fits(last) and takes(chip, problem.math, problem.out.tensor)):
+    if not (pool and pool.window == HALVING and _fits(last) and takes(chip, problem.math, problem.out.tensor)):
         return []
     if len(problem.convs) == 1:
         return NO_OPTIONS if takes(chip, problem.math, problem.x) else []
@@ -106,7 +107,7 @@ def record_gradient(builder: Builder, conv: InputGradientProblem, _: None) -> Te
     if into.addend is not None:  # which the kernel's epilogue does not take
         bare = builder.image(into.shape)
         record_gradient(builder, replace(conv, into=GradientSink(into.shape, bare)), None)
-        return builder.serve(UnpoolProblem(bare, None, 1, into))
+        return builder.serve(UnpoolProblem(bare, None, ONE_PIXEL, into))
     sums = builder.sums(into, WARPGROUPS * _splits(into.shape, filter.inputs, builder.chip))
     _launch(
         builder,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..builder import Builder
 from ..chip import Chip
+from ..geometry import STEM_POOL
 from ..operands import PACKED_PIXEL, Partials
 from ..problems import ConvProblem, StackProblem
 from ..sizes import ceil_div
@@ -32,7 +33,7 @@ def conv_configurations(problem: ConvProblem[Spec], chip: Chip) -> list[Options]
 
 def stack_configurations(problem: StackProblem[Spec], chip: Chip) -> list[Options]:
     pool, (_, after) = problem.pool, problem.convs[0]
-    fits = pool and pool.size == 3 and not pool.winners and len(problem.convs) == 1 and after.is_norm_relu
+    fits = pool and pool.window == STEM_POOL and not pool.winners and len(problem.convs) == 1 and after.is_norm_relu
     return conv_configurations(problem.first_conv(), chip) if fits else []
 
 

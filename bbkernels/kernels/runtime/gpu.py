@@ -19,7 +19,7 @@ from ..chip import INTERPRETER, Chip, interpreting
 from . import extension
 from .recording import Launch
 
-OLDEST_CAPABILITY = 80
+OLDEST_CAPABILITY = 75
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 INTERPRETER_DTYPES = (torch.float16, torch.float32)
 #: Names a function, as "module:function", that returns a `Gpu` to serve CPU tensors. Child processes inherit it.
@@ -116,5 +116,7 @@ def _find_obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if gpu is None:
         return f"the input is on {device}, and the kernels need an NVIDIA GPU"
     if gpu.chip.capability < OLDEST_CAPABILITY:
-        return f"the GPU is sm_{gpu.chip.capability}, and the kernels need sm_80 or later"
+        return f"the GPU is sm_{gpu.chip.capability}, and the kernels need sm_75 or later"
+    if gpu.chip.capability < 80 and dtype == torch.bfloat16:
+        return f"the GPU is sm_{gpu.chip.capability}, and bfloat16 needs sm_80 or later"
     return None

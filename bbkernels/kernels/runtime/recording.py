@@ -63,8 +63,10 @@ class Layout:
     @property
     def suggests_channels_last(self) -> bool:
         """Whether PyTorch's operators take this image to be channels-last, gaps or not."""
+        if len(self.shape) < 4:
+            return False
         least = 1
-        for axis in (1, 3, 2, 0):
+        for axis in (1, *range(len(self.shape) - 1, 1, -1), 0):
             if self.strides[axis] < least or (axis == 0 and least == self.strides[1]):
                 return False
             least = self.strides[axis] * self.shape[axis]

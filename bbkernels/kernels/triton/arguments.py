@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from triton.language import constexpr
 
-from ..operands import Activation, Correction, Filter, GradientSink, Partials, Sink, aligned
+from ..operands import Activation, Correction, Filter, GradientSink, Partials, Sink, aligned, as_planes
 from ..runtime.recording import Aligned
 from ..specs import Spec
 
@@ -91,7 +91,7 @@ class GradientEpilogue(NamedTuple):
 def rows(x: Tensor | None, channels: int = 0) -> Rows:
     if x is None:
         return Rows(None, Aligned(channels), Aligned(channels))
-    return Rows(x, Aligned(x.stride(3)), Aligned(x.shape[1]))
+    return Rows(x, Aligned(x.stride(-1)), Aligned(x.shape[1]))
 
 
 def reach(x: Spec) -> int:
@@ -100,7 +100,7 @@ def reach(x: Spec) -> int:
 
 
 def rows_in_reach(x: Tensor) -> Rows:
-    return Rows(x, Aligned(x.stride(3)), Aligned(reach(Spec.of(x))))
+    return Rows(x, Aligned(x.stride(-1)), Aligned(reach(Spec.of(x))))
 
 
 def affine_relu(of: Activation) -> AffineRelu:
@@ -113,13 +113,13 @@ def correction_prologue(of: Correction | None) -> CorrectionPrologue:
 
 
 def windows(x: Tensor, size: int) -> Windows:
-    """`x` under a square filter of stride 1 that keeps its size."""
+    """`x` under a square filter of stride 1 that keeps its size. Only a 1x1 takes other ranks than 2."""
     taps, pad = constexpr(size), constexpr((size - 1) // 2)
     return Windows(
         rows(x),
-        height=x.shape[2],
-        width=x.shape[3],
-        line=Aligned(x.stride(2)),
+        height=as_planes(x.shape)[1],
+        width=x.shape[-1],
+        line=Aligned(x.shape[-1] * x.stride(-1)),
         image_step=None,
         row_step=None,
         used=None,

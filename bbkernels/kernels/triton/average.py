@@ -1,50 +1,42 @@
-"""Average pooling of an activated image, which at size 1 is a copy. A program owns PIXELS by CHANNELS results."""
+"""Average pooling of an activated image, or a copy of it. A program owns PIXELS by CHANNELS results."""
 
 import triton
 import triton.language as tl
 
 from ..builder import Builder
 from ..chip import Chip
-from ..operands import Partials, pixels, window_of
+from ..operands import Partials, pixels
 from ..problems import AverageProblem
 from ..sizes import ceil_div
 from ..specs import Spec
 from .arguments import epilogue
 from .epilogues import emit_values
 from .pooling import launch_pool
-from .prologues import claim_tile, coefficient, load_rows, normalize, place, rectify
+from .prologues import claim_tile, coefficient, load_rows, normalize, rectify
+from .sliding import output_place, share_of_each, under_tap
 from .tiles import Tiles, elementwise_tiles
 
 
 @triton.jit
-def average(
-    order, x, before, sink, pixels, height, width, out_height, out_width, rows, columns,
-    UNROLL: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """The mean over disjoint windows of rows by columns. With UNROLL 1 they are single pixels."""
+def average(order, x, before, sink, pixels, windows, PIXELS: tl.constexpr, CHANNELS: tl.constexpr):
     tile, pixel, channels = claim_tile(order, x.channels, PIXELS, CHANNELS)
     channel = channels[None, :]
     scale, shift = coefficient(before, 0, channels), coefficient(before, 1, channels)
     mine = pixel < pixels
-    if UNROLL == 1:
+    if windows.columns.extent is None:
         total = rectify(normalize(load_rows(x, pixel, channel, mine), before, scale, shift), before)
     else:
-        image, row, column = place(pixel, out_height, out_width)
-        corner = (image * height + row * rows) * width + column * columns
+        place = output_place(windows, pixel)
         total = tl.zeros((PIXELS, CHANNELS), tl.float32)
-        for start in range(0, rows * columns, UNROLL):
+        for start in range(0, windows.taps, windows.TAPS_AT_ONCE):
             part = tl.zeros((PIXELS, CHANNELS), tl.float32)  # one long sum would lose digits
-            for step in tl.static_range(UNROLL):
-                tap = start + step
-                inside = mine & (tap < rows * columns)
-                value = load_rows(x, corner + (tap // columns * width + tap % columns), channel, inside)
+            for step in tl.static_range(windows.TAPS_AT_ONCE):
+                source, inside = under_tap(windows, place, start + step, mine & (start + step < windows.taps))
+                value = load_rows(x, source, channel, inside)
                 part += tl.where(inside, rectify(normalize(value, before, scale, shift), before), 0.0)
             total += part
-        total *= 1.0 / (rows * columns)
+        total *= share_of_each(windows, place[1], place[2], place[3])
     emit_values(sink, total.to(tl.float32), pixel, channels, mine, tile, pixels, PIXELS)
-
-
-GLOBAL_UNROLL = 16  # the pixels that a global pool loads at a time
 
 
 def configurations(problem: AverageProblem[Spec], chip: Chip) -> list[Tiles]:
@@ -57,8 +49,5 @@ def configurations(problem: AverageProblem[Spec], chip: Chip) -> list[Tiles]:
 def record(builder: Builder, pool: AverageProblem, tiles: Tiles) -> Partials | None:
     partials = builder.partials(pool.out, ceil_div(pixels(pool.out.tensor.shape), tiles.pixels))
     sink = epilogue(pool.out, partials, pool.bias, pool.writes)
-    height, width = window_of(pool.size, pool.x.shape)
-    launch_pool(
-        builder, average, pool, tiles, sink=sink, rows=height, columns=width, UNROLL=pool.size**2 or GLOBAL_UNROLL
-    )
+    launch_pool(builder, average, pool, tiles, sink=sink)
     return partials

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language import constexpr
 
 from .. import filters
 from ..builder import Builder
@@ -21,19 +20,17 @@ from .arguments import AffineRelu, Rows, affine_relu, correction_prologue, image
 from .corrections import corrected, load_terms, rounded
 from .launch import launch_pass
 from .pack_image import packed_image
-from .prologues import await_inputs, coefficient, in_order, load_rows, multiply, operand, place
+from .prologues import await_inputs, coefficient, in_order, load_rows, multiply, operand
+from .sliding import Sliding, sliding
 from .tiles import FULL_PRECISION, Tiles
-from .unpool import collect_wins
+from .unpool import collect
 from .weight_gradient import load_columns, store_partial, tiles_for
 
 
 @triton.jit
-def load_gradient(source, scale, pixel, channel, mine, height, width):
+def load_gradient(source, scale, pixel, channel, mine):
     if source.winners is not None:
-        image, row, column = place(pixel, height, width)
-        gradient = collect_wins(
-            source.gradient, source.winners, image, row, column, channel, mine, source.height, source.width, source.SIZE
-        )
+        gradient = collect(source.gradient, source.winners, source.windows, pixel, channel, mine)
         if source.norm.affine is not None:
             gradient *= scale
     else:
@@ -60,7 +57,7 @@ def image_weight_gradient(
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         pixel = (in_order(order, tile, tiles) * PIXELS + tl.arange(0, PIXELS))[:, None]
         mine = pixel < pixels
-        gradient = load_gradient(source, scale, pixel, channel, mine, image.height, image.width)
+        gradient = load_gradient(source, scale, pixel, channel, mine)
         if correction.terms is not None:
             gradient = corrected(gradient, correction, slope[None, :], offset[None, :], pixel, channel, mine)
             gradient = rounded(gradient, correction, pixel, channel, source.gradient.data.dtype.element_ty)
@@ -71,14 +68,12 @@ def image_weight_gradient(
 
 
 class Source(NamedTuple):
-    """The gradient, which with `winners` is that of a max pool of SIZE, after a `norm`."""
+    """The gradient, which with `winners` is that of a max pool over `windows`, after a `norm`."""
 
     gradient: Rows
     winners: Any
     norm: AffineRelu
-    height: Any
-    width: Any
-    SIZE: Any
+    windows: Sliding | None
 
 
 def columns_of(problem: ImageWeightGradientProblem[Any]) -> int:
@@ -107,10 +102,9 @@ def record(builder: Builder, conv: ImageWeightGradientProblem, tiles: Tiles) -> 
     packed = packed_image(builder, conv.x, conv.before, filter) if filter.packed is None else filter.packed
     if isinstance(pooled, Unpooled):
         norm = affine_relu(Activation(pooled.affine))
-        height, width = pooled.gradient.shape[2:]
-        source = Source(rows(pooled.gradient), pooled.winners, norm, height, width, constexpr(pooled.size))
+        source = Source(rows(pooled.gradient), pooled.winners, norm, sliding(pooled.window, conv.shape[2:]))
     else:
-        source = Source(rows(pooled), None, affine_relu(Activation()), 0, 0, constexpr(0))
+        source = Source(rows(pooled), None, affine_relu(Activation()), None)
     across = ceil_div(filter.outputs, tiles.channels) * ceil_div(columns_of(conv), tiles.depth)
     splits = tiles.weight_splits(count, across, builder.chip)
     launch_pass(

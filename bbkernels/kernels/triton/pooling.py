@@ -9,6 +9,7 @@ from ..operands import (
 from ..problems import AverageProblem, MaxPoolProblem
 from .arguments import affine_relu, rows
 from .launch import launch_pass
+from .sliding import sliding
 from .tiles import Tiles
 
 
@@ -24,9 +25,6 @@ def launch_pool(
         x=rows(x),
         before=affine_relu(pool.before),
         pixels=pixels(out.shape),
-        height=x.shape[2],
-        width=x.shape[3],
-        out_height=out.shape[2],
-        out_width=out.shape[3],
+        windows=sliding(pool.window, x.shape[2:]),
         **arguments,
     )

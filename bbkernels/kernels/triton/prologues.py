@@ -42,7 +42,7 @@ def pick(values, index):
 @triton.jit
 def divide(index, size):
     """Unsigned division takes half the instructions."""
-    return (index.to(tl.uint32) // size.to(tl.uint32)).to(tl.int32)
+    return (tl.cast(index, tl.uint32) // tl.cast(size, tl.uint32)).to(tl.int32)
 
 
 @triton.jit

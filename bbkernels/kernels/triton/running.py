@@ -34,18 +34,26 @@ def blend(running, batch, share, inside):
 
 
 @triton.jit
-def update_running(order, affine, channels, mean, variance, counter, momentum, unbias, CHANNELS: tl.constexpr):
-    """Program (0, j) updates norm j. A negative momentum asks for the cumulative average."""
+def update_running(order, affine, channels, mean, variance, counter, momentum, unbias, total, CHANNELS: tl.constexpr):
+    """Program (0, j) updates norm j. A negative momentum asks for the cumulative average.
+
+    The factor that unbiases the variance is given, or follows from the `total` count of pixels in memory.
+    """
     await_inputs(order)
     job = tl.program_id(1)
     count, steps = pick(channels, job), tl.load(pick(counter, job)) + 1
     share = tl.load(pick(momentum, job))
     share = tl.where(share < 0, 1.0 / steps.to(tl.float32), share)
+    if total is not None:
+        pixels = tl.load(pick(total, job))
+        factor = pixels / (pixels - 1.0)
+    else:
+        factor = pick(unbias, job)
     for start in range(0, count, CHANNELS):
         channel = start + tl.arange(0, CHANNELS)
         batch, inside = pick(affine, job) + 2 * count + channel, channel < count
         blend(pick(mean, job) + channel, tl.load(batch, inside), share, inside)
-        unbiased = tl.load(batch + count, inside) * pick(unbias, job)
+        unbiased = tl.load(batch + count, inside) * factor
         blend(pick(variance, job) + channel, unbiased, share, inside)
     tl.debug_barrier()  # every warp has read the counter
     tl.store(pick(counter, job), steps)

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import filters
 from ..builder import Builder
 from ..chip import Chip
+from ..geometry import ONE_PIXEL
 from ..operands import IDENTITY, Sink
 from ..problems import InputGradientProblem, UnpoolProblem
 from ..specs import Spec
@@ -48,4 +49,4 @@ def record(builder: Builder, problem: InputGradientProblem, tiles: Tiles) -> Any
     launch_gemm(builder, conv.conv, operands, tiles, tiles.pixels)
 
     joined = builder.call(join_parities, builder.image(into.shape, dtype), blocks, *into.shape[2:])
-    return builder.serve(UnpoolProblem(joined, None, 1, into))
+    return builder.serve(UnpoolProblem(joined, None, ONE_PIXEL, into))

@@ -6,41 +6,37 @@ from torch import Tensor
 
 from ..builder import Builder
 from ..chip import Chip
-from ..operands import pixels, window_of
+from ..operands import pixels
 from ..problems import UnpoolProblem
 from ..sizes import ceil_div, power_of_two
 from ..specs import Spec
 from .arguments import gradient_epilogue, rows
 from .epilogues import add_up, load_input, send_back, store_pairs
 from .launch import launch_pass
-from .prologues import await_inputs, coefficient, divide, in_order, load_rows, place, within
+from .prologues import await_inputs, coefficient, in_order, load_rows
+from .sliding import input_place, sliding, window_over
 from .tiles import Tiles, elementwise_tiles
 
 
 @triton.jit
-def collect_wins(gradient, winners, image, row, column, channel, mine, out_height, out_width, SIZE: tl.constexpr):
-    """Each input pixel collects from the windows that it won, so nothing needs an atomic."""
-    row, column = row + (SIZE - 2), column + (SIZE - 2)
-    total = tl.zeros((row.shape[0], channel.shape[1]), tl.float32)
-    for window in tl.static_range((SIZE - 1) * (SIZE - 1)):
-        out_row, out_column = (row >> 1) - window // 2, (column >> 1) - window % 2
-        down, right = row - 2 * out_row, column - 2 * out_column
-        inside = mine & (down < SIZE) & (right < SIZE)
-        inside &= within(out_row, out_height) & within(out_column, out_width)
-        source = (image * out_height + out_row) * out_width + out_column
-        at = winners + (source * gradient.channels + channel)
-        winner = tl.load(at, inside & (channel < gradient.channels), 0)
-        share = load_rows(gradient, source, channel, inside).to(tl.float32)
-        share = tl.where(winner == down * SIZE + right, share, 0.0)
-        total += share
+def collect(gradient, winners, windows, pixel, channel, mine):
+    """Each input pixel collects from the windows that hold it, or that it won, so nothing needs an atomic."""
+    place = input_place(windows, pixel)
+    total = tl.zeros((pixel.shape[0], channel.shape[1]), tl.float32)
+    for start in range(0, windows.OVERLAPS, windows.OVERLAPS_AT_ONCE):
+        for step in tl.static_range(windows.OVERLAPS_AT_ONCE):
+            window, tap, share, inside = window_over(windows, place, start + step, mine)
+            value = load_rows(gradient, window, channel, inside).to(tl.float32)
+            if winners is not None:
+                at = winners + (window * gradient.channels + channel)
+                total += tl.where(tl.load(at, inside & (channel < gradient.channels), 0) == tap, value, 0.0)
+            else:
+                total += tl.where(inside, value * share, 0.0)
     return total
 
 
 @triton.jit
-def unpool(
-    order, gradient, winners, into, pixels, height, width, out_height, out_width, rows, columns,
-    SIZE: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
+def unpool(order, gradient, winners, into, pixels, windows, PIXELS: tl.constexpr, CHANNELS: tl.constexpr):
     """The gradient of `max_pool`, given `winners`, or else of `average`.
 
     Program (i, j) owns block i of the channels and every j-th tile of pixels.
@@ -54,15 +50,9 @@ def unpool(
     tiles = (pixels + PIXELS - 1) // PIXELS
     for tile in range(tl.program_id(1), tiles, tl.num_programs(1)):
         pixel = (in_order(order, tile, tiles) * PIXELS + tl.arange(0, PIXELS))[:, None]
-        image, row, column = place(pixel, height, width)
         mine = pixel < pixels
         x = load_input(into, pixel, channel, mine)
-        if winners is not None:
-            share = collect_wins(gradient, winners, image, row, column, channel, mine, out_height, out_width, SIZE)
-        else:
-            row, column = divide(row, rows), divide(column, columns)
-            source, inside = (image * out_height + row) * out_width + column, (row < out_height) & (column < out_width)
-            share = load_rows(gradient, source, channel, mine & inside).to(tl.float32) * (1.0 / (rows * columns))
+        share = collect(gradient, winners, windows, pixel, channel, mine)
         plain, weighted = send_back(into, share, x, scale, shift, mean, pixel, channel, mine)
         plains += plain
         weighteds += weighted
@@ -84,7 +74,6 @@ def record(builder: Builder, pool: UnpoolProblem, tiles: Tiles) -> Tensor | None
     across = ceil_div(shape[1], tiles.channels)
     splits = tiles.splits(pixels(shape), across, builder.chip)
     sums = builder.sums(pool.into, splits)
-    window_rows, window_columns = window_of(pool.size, shape)
     launch_pass(
         builder,
         unpool,
@@ -94,12 +83,6 @@ def record(builder: Builder, pool: UnpoolProblem, tiles: Tiles) -> Tensor | None
         winners=pool.winners,
         into=gradient_epilogue(pool.into, sums),
         pixels=pixels(shape),
-        height=shape[2],
-        width=shape[3],
-        out_height=pool.gradient.shape[2],
-        out_width=pool.gradient.shape[3],
-        rows=window_rows,
-        columns=window_columns,
-        SIZE=0 if pool.winners is None else pool.size,
+        windows=sliding(pool.window, shape[2:]),
     )
     return sums
