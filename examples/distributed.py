@@ -1,6 +1,6 @@
 """Trains on several GPUs through PyTorch's own DDP or FSDP, here on random data.
 
-torchrun --nproc-per-node 2 examples/distributed.py [--fsdp]
+torchrun --nproc-per-node 2 examples/distributed.py [--fsdp] [--sync-bn]
 """
 
 import os
@@ -22,6 +22,8 @@ dist.init_process_group("nccl" if on_gpu else "gloo")
 
 torch.manual_seed(0)
 model = bbkernels.DenseNet121(num_classes=10, memory_efficient=True).to(device)
+if "--sync-bn" in sys.argv:  # it needs GPUs
+    model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
 model = fully_shard(model) if "--fsdp" in sys.argv else DistributedDataParallel(model)
 optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
 

@@ -1,5 +1,7 @@
 """Lets PyTorch's own SyncBatchNorm run on CPU tensors, by supplying the five operators that only CUDA has."""
 
+import inspect
+
 import torch
 
 LIBRARY = torch.library.Library("aten", "IMPL")
@@ -50,4 +52,9 @@ def install():
         batch_norm_backward_elemt,
     ):
         LIBRARY.impl(function.__name__, function, "CPU")
-    torch._C._get_privateuse1_backend_name = lambda: "cpu"  # a device that the module lets through
+    # The module lets a plug-in's device through, and DDP only checks.
+    plug_in, module = torch._C._get_privateuse1_backend_name(), torch.nn.SyncBatchNorm.__module__
+    torch._C._get_privateuse1_backend_name = lambda: (
+        "cpu" if inspect.currentframe().f_back.f_globals["__name__"] == module else plug_in
+    )
+    torch.nn.parallel.DistributedDataParallel._passing_sync_batchnorm_handle = lambda *_: None

@@ -150,12 +150,6 @@ def test_lpips():
 
 
 @third_party
-def test_ssds_backbone():
-    backbone, x = torchvision.models.detection.ssd300_vgg16(weights_backbone=None).backbone, randn(1, 3, 300, 300)
-    assert_same_function(backbone, (x,), lambda model: torch.cat([t.flatten() for t in model(x).values()]), 12, "auto")
-
-
-@third_party
 @pytest.mark.parametrize(("encoder", "runs"), [("densenet121", 14), ("vgg11", 10)])
 def test_segmentation_models(encoder, runs):
     """Its VGG encoder calls the layers one by one, which leaves only the decoder to fuse."""

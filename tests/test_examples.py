@@ -57,6 +57,12 @@ def test_dense_evaluation_averages_over_positions_flips_and_scales(monkeypatch):
     torch.testing.assert_close(probabilities, sum(scores.mean((2, 3)).softmax(1) for _, scores in maps) / 4)
 
 
+def test_a_3d_densenet_learns(on_reference):
+    model = small_densenet(spatial_dims=3, in_channels=1, num_classes=2)
+    losses = example("volumes")["train"](model, batch=4, size=16, steps=12)
+    assert losses[-1] < 0.9 * losses[0]
+
+
 def test_fine_tuning_leaves_the_norms_alone():
     script = example("fine_tune")
     model = script["adapt"](small_densenet(), 3)

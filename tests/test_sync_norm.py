@@ -141,7 +141,7 @@ STORIES = {
     "thorough": [
         sends_what_stock_sends,
         partial(like_one_batch, recomputing, IMAGE, (2, 1, 0), wrap=ddp, hooked=1),
-        partial(like_one_batch, tiny, IMAGE, (2, 1, 2), wrap=fsdp),
+        *[partial(like_one_batch, tiny, IMAGE, (2, 1, 2), wrap=fsdp)] * (not ON_GPU),  # there it needs three GPUs
         partial(like_one_batch, partial(tiny, growth_rate=32, num_init_features=64), IMAGE, (2, 3, 0), torch.float16),
         partial(like_one_batch, partial(tiny, spatial_dims=3), (3, 12, 9, 16), (1, 2, 1)),
         partial(like_one_batch, tiny, IMAGE, (2, 0, 2), wrap=compiled),
@@ -171,7 +171,7 @@ def run_stories(rank, name, rendezvous):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("name", ["quick", pytest.param("thorough", marks=[pytest.mark.slow, pytest.mark.ranks])])
+@pytest.mark.parametrize("name", ["quick", pytest.param("thorough", marks=[pytest.mark.slow, pytest.mark.programs])])
 def test_ranks_train_as_one_batch(name, tmp_path):
     torch.multiprocessing.spawn(run_stories, (name, tmp_path / "rendezvous"), WORLD)
 

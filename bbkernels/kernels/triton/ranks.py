@@ -36,7 +36,7 @@ def fold_ranks(order, gathered, ranks, channels, affine, total, weight, bias, ep
     for rank in range(ranks):
         message = gathered + rank * (2 * channels + 1)
         count = tl.load(message + 2 * channels)
-        present = (channel < channels) & (count > 0)
+        present = channel < tl.where(count > 0, channels, 0)
         step = tl.load(message + channel, present, 0.0) - mean
         inverse = tl.load(message + channels + channel, present, 1.0)
         variance = tl.maximum(tl.div_rn(1.0, inverse * inverse) - eps, 0.0, propagate_nan=tl.PropagateNan.ALL)
