@@ -25,6 +25,14 @@ UNTUNED = [
     Case("vgg19", "inference", 40, 200, 300, "fp16"),
     Case("vgg13", "training", 96, 160, 160),
 ]
+#: From networks.py: other ranks, norms and geometries.
+OTHER_NETWORKS = [
+    Case("densenet121-3d", "training", 8, 96, 96, depth=96),
+    Case("densenet121-frozen", "training", 16, 512, 512),
+    Case("ssd300", "inference", 32, 300, 300),
+    Case("adain", "training", 8, 256, 256),
+    Case("alexnet", "input-gradient", 64, 256, 256),
+]
 #: These are timed beside eager PyTorch only.
 UNRACED = [
     replace(case, dtype="fp32", channels_last=False)

@@ -18,6 +18,7 @@ class Generation(NamedTuple):
 
 TRITON = "Triton; cuDNN for VGG's wide layers"
 GENERATIONS = (
+    Generation("Turing", "T4, RTX 2080", 75, "cuDNN for convolutions; Triton; no bf16", "simulated"),
     Generation("Ampere", "A100", 80, TRITON, "simulated"),
     Generation("Ampere", "RTX 3090, A10", 86, TRITON, "only compiled"),
     Generation("Ada", "RTX 4090, L4, L40S", 89, TRITON, "simulated"),
@@ -40,5 +41,5 @@ def generations_table(files: Sequence[Results]) -> str:
         [f"{name}, sm_{capability}", examples, served_by, "timed" if capability in timed else otherwise]
         for name, examples, capability, served_by, otherwise in GENERATIONS
     ]
-    lines.append(["sm_75 and older", "T4, V100", "PyTorch's operators", "not fused"])
+    lines.append(["sm_70 and older", "V100, P100", "PyTorch's operators", "not fused"])
     return table(["generation", "for example", "served by", "today's code is"], lines, text_columns=4)

@@ -26,6 +26,7 @@ def chapter(results: Results) -> str:
     parts = {
         "Shapes that the rules were tuned to": tables.races(results, cases.HEADLINE + cases.MORE_TUNED + cases.UNRACED),
         "Other shapes": tables.races(results, cases.UNTUNED),
+        "Other networks": tables.races(results, cases.OTHER_NETWORKS),
         "Other ways in": tables.ways_in(results),
         "Tuning": tables.tuning(results),
         "First call": tables.first_call(results),

@@ -39,6 +39,8 @@ class Suite:
             [tuning.job(case) for case in cases.HEADLINE + cases.MORE_TUNED] if gpu_of(default_device()) else [],
             [models.race("models", case, *beside) for case in cases.MORE_TUNED + cases.UNTUNED + cases.UNRACED],
             [peers.peer(case) for case in cases.MORE_TUNED + cases.UNTUNED],
+            [models.race("models", case, *beside) for case in cases.OTHER_NETWORKS],
+            [peers.peer(case) for case in cases.OTHER_NETWORKS],
             [job for case in cases.CHARTED for job in models.ways_in(case)],
             [primitives.job(name) for name in primitives.PRIMITIVES],
             [checks.tests("the other tests", "not core and not gpu and not compiled", processes=8)],

@@ -4,14 +4,16 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from helpers import DEVICE
 
 import bbkernels
-from bbkernels.cli.measure import MODELS, TASKS, Case, Workload, check_output
+from bbkernels.cli.measure import MODELS, TASKS, Case, Workload, check_output, flattened
 from bbkernels.kernels.runtime.recording import Launch
 from benchmarks import cases, report, sanitize, store, timeline
+from benchmarks.networks import NETWORKS
 from benchmarks.store import RESULTS, ROOT, Store
 
 SETTING = {"gpu": "some GPU", "capability": 89, "commit": "abc1234", "source": "old", "torch": "2", "triton": "3"}
@@ -97,3 +99,14 @@ def test_each_task_computes_the_gradients_that_it_names(task):
     check_output(workload)
     assert (workload.x.grad is not None) == (task in ("input-gradient", "perceptual"))
     assert all((weight.grad is not None) == (task == "training") for weight in workload.model.parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", cases.OTHER_NETWORKS, ids=lambda case: case.model)
+def test_the_other_networks_take_a_step_wholly_fused(case, on_reference):
+    side = 300 if case.model == "ssd300" else 64
+    case = replace(case, batch=1, depth=min(case.depth, side), height=side, width=side, dtype="fp32")
+    workload = Workload(case, DEVICE, bbkernels.accelerate(NETWORKS[case.model]()))
+    assert flattened(workload.step()).isfinite().all()
+    check_output(workload)
+    assert bbkernels.explain(workload.model, workload.x).fused

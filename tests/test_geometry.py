@@ -18,12 +18,12 @@ from helpers import (
     trained,
 )
 from torch import nn
-from torchvision.ops import FrozenBatchNorm2d
 
 import bbkernels
 from bbkernels.accuracy import projection
 from bbkernels.kernels.runtime.tally import kernels_run
 from bbkernels.nn import BNReLUConv2d, DenseBlock, FusedSequential, Transition
+from benchmarks.networks import with_frozen_norms as frozen
 
 pytestmark = [pytest.mark.usefixtures("no_tf32"), pytest.mark.filterwarnings("ignore:Using padding='same'")]
 
@@ -215,18 +215,6 @@ def test_explain_says_why_a_convolution_is_left():
 def test_layers_of_the_wrong_rank_raise_stocks_error():
     with bbkernels.fusion("auto"), pytest.raises(ValueError, match="expected 5D input"):
         trained(FusedSequential(nn.Conv2d(4, 4, 3), nn.BatchNorm3d(4), nn.ReLU()))(small(4))
-
-
-def frozen(module):
-    """As detection backbones are built."""
-    for name, child in module.named_children():
-        if isinstance(child, nn.BatchNorm2d):
-            norm = FrozenBatchNorm2d(child.num_features).to(DEVICE)
-            norm.load_state_dict(child.state_dict())
-            setattr(module, name, norm)
-        else:
-            frozen(child)
-    return module
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

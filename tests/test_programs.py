@@ -10,6 +10,7 @@ from torch import nn
 
 import bbkernels
 from bbkernels.cli.bench import saved_bytes
+from benchmarks.networks import adain_decoder, adain_encoder, ssd_backbone
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
@@ -34,31 +35,8 @@ def lpips_backbone(net):
     return package("lpips").LPIPS(net=net, pnet_rand=True, verbose=False).net
 
 
-def ssd_backbone():
-    return torchvision.models.detection.ssd300_vgg16(weights_backbone=None).backbone
-
-
 def frozen(model):
     return package("timm").layers.freeze_batch_norm_2d(model)
-
-
-def reflecting(widths, between):
-    """Layers as in AdaIN (Huang and Belongie, 2017). A width of None stands for `between()`."""
-    layers, inputs = [], widths[0]
-    for width in widths[1:]:
-        layers += [between()] if width is None else [nn.ReflectionPad2d(1), nn.Conv2d(inputs, width, 3), nn.ReLU()]
-        inputs = width or inputs
-    return layers
-
-
-def adain_encoder():
-    widths = [3, 64, 64, None, 128, 128, None, 256, 256, 256, 256, None, 512]
-    return nn.Sequential(nn.Conv2d(3, 3, 1), *reflecting(widths, lambda: nn.MaxPool2d(2, 2, ceil_mode=True)))
-
-
-def adain_decoder():
-    widths = [512, 256, None, 256, 256, 256, 128, None, 128, 64, None, 64, 3]
-    return nn.Sequential(*reflecting(widths, lambda: nn.Upsample(scale_factor=2))[:-1])
 
 
 IMAGE = (3, 224, 224)

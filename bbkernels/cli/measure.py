@@ -37,12 +37,18 @@ class Case:
     channels_last: bool = True
     memory_efficient: bool = False
     cudnn_benchmark: bool = True
+    depth: int = 0  # of a volume, which has one channel
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.batch, *((1, self.depth) if self.depth else (3,)), self.height, self.width
 
     def __str__(self) -> str:
         extras = [] if self.channels_last else ["NCHW"]
         if self.memory_efficient:
             extras.append("memory_efficient")
-        return " ".join([self.model, self.task, f"{self.batch}x{self.height}x{self.width}", self.dtype, *extras])
+        size = "x".join(map(str, (self.batch, *self.shape[2:])))
+        return " ".join([self.model, self.task, size, self.dtype, *extras])
 
 
 def cases_of(options: argparse.Namespace) -> list[Case]:
@@ -68,14 +74,15 @@ class Workload:
         self.device = device
         dtype = DTYPES[case.dtype]
         training = case.task == "training"
-        layout = torch.channels_last if case.channels_last else torch.contiguous_format
+        channels_last = torch.channels_last_3d if case.depth else torch.channels_last
+        layout = channels_last if case.channels_last else torch.contiguous_format
         stored = torch.float32 if training else dtype
         self.autocast = dtype if training else None
         torch.manual_seed(0)
         with device:
             options = {"memory_efficient": True} if case.memory_efficient else {}
             self.model: Any = getattr(bbkernels, case.model)(**options) if model is None else model
-            self.x = torch.randn(case.batch, 3, case.height, case.width, dtype=stored).contiguous(memory_format=layout)
+            self.x = torch.randn(case.shape, dtype=stored).contiguous(memory_format=layout)
             self.labels = torch.randint(1000, (case.batch,))
         self.model.to(device, stored, memory_format=layout)
         self.model.train(training)
@@ -91,7 +98,7 @@ class Workload:
     def _criterion(self, out: Any) -> Any:
         if isinstance(out, dict):
             return sum(F.mse_loss(out[name], target) for name, target in self.targets.items())
-        return F.cross_entropy(out, self.labels)
+        return F.cross_entropy(out, self.labels) if out.dim() == 2 else out.square().mean()
 
     def loss(self) -> Tensor:
         for leaf in self._leaves:
