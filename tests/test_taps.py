@@ -53,7 +53,7 @@ def test_a_maps_gradient_is_added_and_masked_in_the_pass_that_unpools():
             loss_of(maps).backward()
         tallies.append(ran)
     assert tallies[0] == tallies[1]
-    assert maps["1"].grad_fn is maps["3"].grad_fn
+    assert maps["1"].grad_fn is maps["3"].grad_fn.next_functions[0][0]
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -197,3 +197,20 @@ def test_tuning():
     x = image().half().requires_grad_()
     report = bbkernels.tune(trained(extractor), x, seconds=30, progress=False)
     assert not [reason for reason in report.skipped if "differs" in str(reason)]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("way", ["grad", "hook", "retain_grad"])
+def test_an_earlier_maps_gradient_is_refused_rather_than_incomplete(on_reference, way, channels_last):
+    features = trained(bbkernels.make_layers([8, "M", 8]))
+    x = randn(1, 3, 8, 8, channels_last=channels_last).requires_grad_()
+    maps = bbkernels.FeatureExtractor(features, ["1", "4"])(x)
+    own, later = maps["1"].square().sum(), maps["4"].sum()
+    assert torch.equal(torch.autograd.grad(own, maps["1"], retain_graph=True)[0], 2 * maps["1"])
+    assert torch.autograd.grad(later, maps["4"], retain_graph=True)[0].eq(1).all()
+    if way == "hook":
+        maps.pop("1").register_hook(lambda _: None)
+    elif way == "retain_grad":
+        maps["1"].retain_grad()
+    with pytest.raises(RuntimeError, match="with respect to 1"):
+        torch.autograd.grad(own + later, maps["1"]) if way == "grad" else (own + later).backward()

@@ -84,6 +84,8 @@ class ContainerCall:
         self.observer = None if is_dynamo_compiling() else observer.get()
         #: The output of each tapped run so far, by its map's name.
         self.maps: dict[str, Any] = {}
+        #: The names of those that came out of a chain. Later layers may have read another tensor.
+        self.side_maps: list[str] = []
 
     def warns(self, x: Any) -> bool:
         """Of a fallback. `explain` tells of it in its own way."""
@@ -186,6 +188,7 @@ class ContainerCall:
             outputs = self.observer.serves(self.container, chain.runs, call)
         chain.count_batch()
         if chain.map_names:
+            self.side_maps += chain.map_names
             for name, image, stock_format in zip(chain.map_names, outputs, program.output_formats, strict=False):
                 self.maps[name] = formatted(image, pending_format or stock_format)
         return outputs[-1], pending_format or program.output_formats[-1]

@@ -12,6 +12,7 @@ from .known import DROPOUT, OTHER, RELU, known
 from .memo import Stage
 from .reader import Children, Reader
 from .runs import named
+from .side_branches import SideBranches
 from .stock import has_stock_forward, is_stock_method
 from .taps import find_tapped_runs
 
@@ -87,8 +88,7 @@ def in_order(prefix: str, module: nn.Module, opened: set[str]) -> Iterator[tuple
 class FeatureExtractor(nn.Module):
     """Returns `{name: feature map}` for the named layers of `model`, and runs nothing after the last.
 
-    A map may be a side branch of autograd's graph, so that its own gradient lacks what later maps send back. For the
-    gradient with respect to a map, as in Grad-CAM, name it last and run the later layers on it, or hook its layer.
+    The gradient of a later map with respect to an earlier one may be refused, since the layers between them are fused.
 
     Args:
         model: a sequence of layers, or a DenseNet or VGG of ours, torchvision's or timm's. It is shared, not copied, as
@@ -127,6 +127,7 @@ class FeatureExtractor(nn.Module):
         call = dispatch.ContainerCall(self)
         maps = call.maps
         pending_format: torch.memory_format | None = None
+        branches = SideBranches()
         stretches = self._stretches()
         for names in in_stages(stretches):
             children = joined(stretches, names)
@@ -142,5 +143,12 @@ class FeatureExtractor(nn.Module):
                 taps = {stretches[name][-1][0]: name for name in names[:-1]}
                 stage = Stage(self, " ".join(names), partial(self._children_of, names), partial(find_tapped_runs, taps))
                 x, pending_format = call.stage(stage, children, x, pending_format)
+                for name in names[:-1]:
+                    maps[name] = branches.guarded(maps[name])
+                    if name in call.side_maps:
+                        branches.add(name, maps[name])
+                x = branches.guarded(x)
                 maps[names[-1]] = dispatch.formatted(x, pending_format)
+                if maps[names[-1]] is not x:
+                    branches.add(names[-1], maps[names[-1]])
         return {name: maps[name] for name in self.names}
