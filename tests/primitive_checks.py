@@ -19,6 +19,7 @@ from bbkernels.kernels.operands import (
     NormGradients,
     Pool,
     Sink,
+    Unpooled,
     channels_last_strides,
     square_filter,
 )
@@ -176,11 +177,12 @@ def check_conv_backward(subject, shape, outputs, size, mode, margin=8, stride=1,
     out_shape = square_filter(weight, None, stride).output_shape(shape)
     wide = (shape[0], inputs + margin, *shape[2:])
 
-    def schedule(k, gradient, y, terms, x, so_far, weight, table):
+    def schedule(k, gradient, y, terms, x, so_far, weight, table, addend=None):
         table = table if "norm" in mode else None
         activation = Activation(table, "norm" in mode or "relu" in mode)
         out = so_far if "accumulate" in mode else k.image(wide)
         into = GradientSink(shape, out[:, :inputs], x[:, :inputs], activation, "accumulate" in mode, activation.relu)
+        into = dataclasses.replace(into, addend=addend)
         weight_gradient = None if "frozen" in mode else k.allocate(weight.shape, weight.stride(), k.exact)
         filter = square_filter(weight, None, stride)
         correction = Correction(y, terms, 7) if "corrected" in mode else None
@@ -194,7 +196,28 @@ def check_conv_backward(subject, shape, outputs, size, mode, margin=8, stride=1,
         subject.image(*wide),
         subject.image(*wide),
     )
-    subject.check(schedule, *images, weight, affine(inputs), expected=expected)
+    addends = [subject.image(*shape)] if "tapped" in mode else []
+    subject.check(schedule, *images, weight, affine(inputs), *addends, expected=expected)
+
+
+def check_pooled_weight_gradient(subject, shape, outputs, size, pool, mode, expected=None):
+    """Of the convolution of an image, from the gradient of the max pool after it."""
+    weight, stride = subject.weight(outputs, shape[1], size), 2 if size == 7 else 1
+    out_shape, window = square_filter(weight, None, stride).output_shape(shape), square(pool, 2, pool - 2)
+    pooled = (*out_shape[:2], *((extent + pool - 2) // 2 for extent in out_shape[2:]))
+
+    def schedule(k, image, y, gradient, terms, weight, table):
+        table = table if "norm" in mode else None
+        winners, out = k.image(pooled, torch.uint8), k.allocate(weight.shape, weight.stride(), k.exact)
+        k.max_pool(y, Activation(table, True), window, Sink(k.image(pooled)), winners)
+        correction = Correction(y, terms, 7) if "corrected" in mode else None
+        filter = square_filter(weight, None, stride)
+        k.pooled_weight_gradient(Unpooled(gradient, winners, window, table), correction, filter, image, out)
+        return {"weight": out}
+
+    # Whole numbers, so that every precision sees the same winners.
+    images = subject.image(*shape), subject.image(*out_shape).round(), subject.image(*pooled)
+    subject.check(schedule, *images, randn(outputs, 2), weight, affine(outputs), expected=expected)
 
 
 def check_group_backward(subject, shape, outputs, layers, mode, expected=None):

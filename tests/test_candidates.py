@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from helpers import assert_accurate, randn, trained
 from primitive_checks import (
     CHIP,
     Subject,
@@ -11,17 +12,21 @@ from primitive_checks import (
     check_conv,
     check_conv_backward,
     check_group_backward,
+    check_pooled_weight_gradient,
     check_stack,
     finished,
     statistics,
 )
 
-from bbkernels.kernels import choice, recorder
+from bbkernels.kernels import choice, recorder, schedule_options
 from bbkernels.kernels.choice import Chooser, candidates
 from bbkernels.kernels.geometry import HALVING, STEM_POOL
-from bbkernels.kernels.operands import Activation, GradientSink, Sink
+from bbkernels.kernels.operands import Activation, Correction, GradientSink, NormGradients, Sink
+from bbkernels.kernels.problems import GroupingProblem, StageProblem
 from bbkernels.kernels.runtime.compiler import TooLarge
 from bbkernels.kernels.runtime.recording import Layout
+from bbkernels.nn import DenseBlock
+from bbkernels.ops.cache import forget_programs
 
 pytestmark = [pytest.mark.slow, pytest.mark.compiled, pytest.mark.candidates]
 MATHS = {"bf16": torch.bfloat16, "tf32": torch.float32, "tf32x3": torch.float32, "fp32": torch.float32}
@@ -92,6 +97,17 @@ def average(subject, expected):
     subject.check(schedule, subject.image(3, 136, 19, 17), affine(136), expected=expected)
 
 
+def finish_and_correct(subject, expected):
+    def schedule(k, gradient, x, sums, table):
+        terms, bias, out = k.table(104, 2), k.table(104), k.image(images(72))
+        k.finish_norm(sums, table, 1e-5, 442, NormGradients(bias=bias, correction=terms))
+        k.correct(gradient[:, 32:], Correction(x[:, 32:], terms[32:], 3), None, out)
+        return {"bias": bias, "out": out}
+
+    gradient, x = subject.image(*images(104)), subject.image(*images(104))
+    subject.check(schedule, gradient, x, randn(5, 104, 2), affine(104), expected=expected)
+
+
 def case(check, *arguments, **keywords):
     return lambda subject, expected: check(subject, *arguments, expected=expected, **keywords)
 
@@ -120,9 +136,10 @@ CASES = {
     ),
     "1x1 backward, TF32": ("tf32", "conv_backward", case(check_conv_backward, images(160), 128, 1, "norm accumulate")),
     "pair backward": (
-        "bf16", "hopper_group_backward one_conv_at_a_time",
+        "bf16", "hopper_group_backward conv_backward one_conv_at_a_time",
         case(check_group_backward, images(160), 128, 2, "accumulate corrected"),
     ),
+    "four backward": ("bf16", "conv_backward", case(check_group_backward, images(60), 48, 4, "accumulate")),
     "3x3 backward": (
         "bf16", "hopper_dense_backward conv_backward finish", case(check_conv_backward, images(128), 32, 3, "norm"),
     ),
@@ -132,8 +149,12 @@ CASES = {
     ),
     "wide backward": ("bf16", "hopper_halo_conv cudnn", case(check_conv_backward, images(64), 64, 3, "relu", 0)),
     "stem backward": (
-        "bf16", "weight_gradient strided_gradient", case(check_conv_backward, (2, 3, 41, 30), 64, 7, "", 0, 2),
+        "bf16", "image_weight_gradient strided_gradient", case(check_conv_backward, (2, 3, 41, 30), 64, 7, "", 0, 2),
     ),
+    "pooled stem backward": (
+        "bf16", "image_weight_gradient", case(check_pooled_weight_gradient, (2, 3, 41, 30), 64, 7, 3, "norm corrected"),
+    ),
+    "finish and correct": ("bf16", "finish finish_then_correct", finish_and_correct),
     "max pool": ("bf16", "max_pool unpool", max_pool_and_back),
     "average": ("bf16", "average fold_batch", average),
 }  # fmt: skip
@@ -149,6 +170,35 @@ def test_every_listed_configuration_matches_the_reference(name, subject):
     check(subject, expected.split())
 
 
+#: A schedule's options launch nothing, so a block tries them: their problem, its growth, and whether it trains.
+OPTIONS = {"grouping": (GroupingProblem, 12, True), "chunk": (StageProblem, 32, False)}
+
+
+@pytest.mark.usefixtures("fresh_programs")
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_listed_option_of_a_schedule_is_accurate(name, monkeypatch):
+    kind, growth, training = OPTIONS[name]
+    (implementation,) = choice.IMPLEMENTATIONS[kind]
+    listed, taken = [], []
+
+    def untried_first(problem, chip):
+        options = implementation.configurations(problem, chip)
+        listed.extend(options)
+        taken.append(next((option for option in options if option not in tried), options[0]))
+        return [taken[-1]]
+
+    monkeypatch.setitem(choice.IMPLEMENTATIONS, kind, [implementation._replace(configurations=untried_first)])
+    monkeypatch.setattr(schedule_options, "MEGABYTE", 2**11)  # so that a small batch has chunks
+    block, x = trained(DenseBlock(4, 64, growth_rate=growth)).train(training), randn(7, 64, 7, 5)
+    tried = set()
+    while not tried or tried != set(listed):
+        forget_programs()
+        assert_accurate(block, x.requires_grad_(training), torch.bfloat16, backward=training)
+        assert set(taken) > tried
+        tried = set(taken)
+    assert len(tried) >= 5
+
+
 def test_no_implementation_is_left_out():
-    covered = {name for _, expected, _ in CASES.values() for name in expected.split()}
+    covered = {name for _, expected, _ in CASES.values() for name in expected.split()} | set(OPTIONS)
     assert covered == {one.name for implementations in choice.IMPLEMENTATIONS.values() for one in implementations}

@@ -9,6 +9,7 @@ from bbkernels.cli.measure import Case, Workload
 from bbkernels.kernels import choice
 from bbkernels.kernels.runtime.gpu import chip_of
 from bbkernels.nn import FusedSequential
+from bbkernels.ops.cache import forget_programs
 
 pytestmark = [pytest.mark.simulator, pytest.mark.core]
 
@@ -24,6 +25,22 @@ def test_a_step_has_totals_and_each_kernels_registers():
     assert all(16 <= kernel["registers"] <= 255 and kernel["spill_bytes"] >= 0 for kernel in report["kernels"].values())
     assert ("hopper_dense_backward" in report["kernels"]) == chip_of(DEVICE).hopper_kernels
     assert counts.as_table(tallies).splitlines()[-1].split()[:2] == ["all", str(report["launches"])]
+
+
+def test_the_leanest_candidates_move_fewer_bytes_than_the_hopper_kernels_rule(monkeypatch, fresh_programs):
+    from benchmarks import counts
+
+    if not chip_of(DEVICE).hopper_kernels:
+        pytest.skip("elsewhere the rule takes pairs already")
+    model = small_densenet(growth_rate=32, block_config=(2,), num_init_features=256, num_classes=1000)
+    workload = Workload(Case(task="training", batch=2, height=32, width=32), DEVICE, model)
+    by_rule = counts.count_step(workload)
+    monkeypatch.setattr(choice, "IMPLEMENTATIONS", dict(choice.IMPLEMENTATIONS))
+    counts.prefer_the_leanest()
+    forget_programs()
+    leanest = counts.count_step(workload)
+    assert set(leanest) - set(by_rule) == {"hopper_group_backward"}
+    assert counts.total(leanest).counts["dram_bytes"] < counts.total(by_rule).counts["dram_bytes"]
 
 
 def test_cudnn_is_charged_its_operands_and_its_flops(monkeypatch, fresh_programs):

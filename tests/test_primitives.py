@@ -10,6 +10,7 @@ from primitive_checks import (
     check_conv,
     check_conv_backward,
     check_group_backward,
+    check_pooled_weight_gradient,
     check_stack,
     finished,
     statistics,
@@ -33,6 +34,7 @@ from bbkernels.kernels.operands import (
 from bbkernels.kernels.runtime.tally import kernels_run
 
 pytestmark = pytest.mark.kernels
+ANY_KERNEL = ("",)  # every name starts with it
 
 
 def subjects(*names, large=False):
@@ -175,6 +177,43 @@ def test_conv_and_pool_give_ties_to_the_first_tap(subject, channels):
 )
 def test_conv_backward(subject, shape, outputs, size, mode, margin, stride):
     check_conv_backward(subject, shape, outputs, size, mode, margin, stride)
+
+
+@subjects("triton", "hopper", "cudnn")
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "size", "mode"), [(96, 128, 1, "norm accumulate"), (64, 64, 3, "relu"), (64, 64, 3, "")]
+)
+def test_a_tapped_maps_gradient_joins_a_convolutions(subject, inputs, outputs, size, mode):
+    """The Hopper kernels and cuDNN have no such addend, and must leave it to a kernel that has."""
+    check_conv_backward(subject, (2, inputs, 9, 7), outputs, size, f"{mode} tapped", margin=0, expected=ANY_KERNEL)
+
+
+@subjects("triton")
+@pytest.mark.parametrize("pool", ["max", "average"])
+def test_a_tapped_maps_gradient_joins_a_pools(subject, pool):
+    """The last row is in no window, and gets only the addend."""
+    shape, pooled = (2, 20, 9, 12), (2, 20, 4, 6)
+
+    def schedule(k, x, gradient, addend, table):
+        back, activation = k.image(shape), Activation(table, True)
+        into = GradientSink(shape, back, x, activation, sums=True, addend=addend)
+        if pool == "max":
+            k.max_pool(x, activation, HALVING, Sink(k.image(pooled)), winners := k.image(pooled, torch.uint8))
+            sums = k.max_pool_backward(gradient, winners, HALVING, into)
+        else:
+            sums = k.average_backward(gradient, HALVING, into)
+        return {"back": back} | finished(k, sums, table)
+
+    subject.check(schedule, subject.image(*shape).round(), subject.image(*pooled), subject.image(*shape), affine(20))
+
+
+@subjects("triton")
+@pytest.mark.parametrize(
+    ("shape", "outputs", "size", "pool", "mode"),
+    [((2, 3, 21, 30), 64, 7, 3, "norm corrected"), ((3, 1, 9, 12), 20, 3, 2, "")],
+)
+def test_an_images_weight_gradient_from_that_of_its_pool(subject, shape, outputs, size, pool, mode):
+    check_pooled_weight_gradient(subject, shape, outputs, size, pool, mode)
 
 
 @subjects("hopper", large=True)
