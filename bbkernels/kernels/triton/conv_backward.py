@@ -255,6 +255,8 @@ def channels_by_rule(group: GroupProblem[Spec], chip: Chip) -> int:
     channels = conv.filter.inputs
     if channels <= 64:
         return power_of_two(channels, 64, least=32)
+    if not chip.operands_in_registers and len(group.convs) > 1 and columns_of(group, chip) > 128:
+        return 128  # four warps would each load twice as much of the gradients, and spill
     overhead = 1.4 if conv.correction else 1.1
     two_fit = 2 * (sum(shared_bytes(group, 32, 64, chip)) + SPARE_SHARED_BYTES) <= chip.shared_memory
     return 64 if two_fit and overhead * ceil_div(channels, 64) < 2 * ceil_div(channels, 128) else 128
@@ -267,7 +269,10 @@ def pixels_by_rule(group: GroupProblem[Spec], chip: Chip) -> int:
     is_transition = conv.filter.size == 1 and columns > 128 and not conv.into.accumulate
     if is_transition or conv.into.x.dtype.itemsize > 2 or layers > 2 or (layers > 1 and conv.correction):
         return 16
-    return 64 if not chip.operands_in_registers and columns <= 128 and conv.filter.inputs > 32 else 32
+    if chip.capability >= 120 and columns > 128:  # its compiler needs more registers for the same code
+        return 16
+    is_light = layers == 1 and columns <= 128 and conv.filter.inputs > 32
+    return 64 if is_light and not chip.operands_in_registers else 32
 
 
 def group_configurations(group: GroupProblem[Spec], chip: Chip) -> list[Tiles]:
@@ -280,7 +285,8 @@ def group_configurations(group: GroupProblem[Spec], chip: Chip) -> list[Tiles]:
     if chip.interpreted:
         count = power_of_two(conv.gradient.pixels, INTERPRETER_ELEMENTS // 512)
         return [Tiles(count, power_of_two(filter.inputs, 512), depth=256)]
-    shapes = [(pixels_by_rule(group, chip), channels_by_rule(group, chip), 2)]
+    count = pixels_by_rule(group, chip)
+    shapes = [(count, channels_by_rule(group, chip), 3 if count == 16 else 2)]
     for channels in sorted({power_of_two(filter.inputs, most, least=32) for most in (64, 128)}):
         shapes += [(16, channels, 3), (32, channels, 2), (32, channels, 3)]
         shapes += [(64, channels, 2)] if columns_of(group, chip) <= 128 and channels >= 64 else []

@@ -78,7 +78,8 @@ def configurations(problem: ConvProblem[Spec] | InputGradientProblem[Spec], chip
     if gemm.activated and chip.operands_in_registers:
         # Every warp reads the whole filter from shared memory, so it takes as many pixels as its registers allow.
         tall = gemm.outputs <= 32 and gemm.pixels >= 256 * chip.processors
-        by_rule = Tiles(128 if tall else 64, MOST_OUTPUTS, (64 if tall else 128) // gemm.itemsize, warps=4, stages=3)
+        step_bytes = 64 if tall or gemm.outputs > 32 else 128  # large accumulators leave room only for short steps
+        by_rule = Tiles(128 if tall else 64, MOST_OUTPUTS, step_bytes // gemm.itemsize, warps=4, stages=3)
     elif gemm.activated:
         by_rule = Tiles(64, MOST_OUTPUTS, 256 // gemm.itemsize, warps=4, stages=2)
     else:

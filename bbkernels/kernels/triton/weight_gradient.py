@@ -111,9 +111,12 @@ def tiles_for(
 def configurations(problem: WeightGradientProblem[Spec], chip: Chip) -> list[Tiles]:
     x, gradient = problem.x, problem.gradient
     columns = problem.filter.size**2 * problem.filter.outputs
-    return tiles_for(
-        gradient.pixels, x.channels, columns, x.dtype.itemsize, gradient.dtype.itemsize, problem.math, chip
-    )
+    itemsizes = x.dtype.itemsize, gradient.dtype.itemsize
+    listed = tiles_for(gradient.pixels, x.channels, columns, *itemsizes, problem.math, chip)
+    if problem.filter.size > 1 and chip.operands_in_registers and not chip.interpreted:
+        # With more pixels, the taps' addresses and the operands do not fit the registers together.
+        return [listed[0]._replace(pixels=min(listed[0].pixels, 32)), *listed]
+    return listed
 
 
 def record(builder: Builder, conv: WeightGradientProblem, tiles: Tiles) -> None:
