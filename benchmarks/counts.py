@@ -102,7 +102,7 @@ def as_table(tallies: dict[str, Tally]) -> str:
 
 
 def prefer_the_leanest() -> None:
-    """Replaces the rules wherever a candidate moves fewer bytes through DRAM. Tiles make no difference to those."""
+    """Replaces the rules wherever a candidate moves fewer bytes of images through DRAM. Tiles make no difference."""
     from bbkernels.kernels import choice, schedule_options  # noqa: PLC0415 - they import Triton
 
     def leanest_first(problem: Any, chip: Chip) -> list[Any]:

@@ -38,6 +38,12 @@ FAULTS = {
         "csrc/hopper/dense_backward.cu", "wgmma_wait_group<0>();\n      gradients.release();",
         "gradients.release();\n      wgmma_wait_group<0>();", "dense_backward", "under a wgmma",
     ),
+    "a pair's stage released under its wgmma": (
+        "csrc/hopper/group_backward.cu",
+        "wgmma_wait_group<0>();\n        if (i > 0 || tile != share.split) previous_gradient.release();",
+        "if (i > 0 || tile != share.split) previous_gradient.release();\n        wgmma_wait_group<0>();",
+        "pair_backward", "under a wgmma",
+    ),
     "no barrier between rounds": (
         "csrc/hopper/dense_layer.cu", "sync_consumers();  // the previous", "// the previous", "many_rounds", WRONG,
     ),

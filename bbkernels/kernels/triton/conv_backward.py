@@ -104,13 +104,23 @@ def add_to_weight_gradient(layer, totals, gradients, x, norm, MATH: tl.constexpr
 
 
 @triton.jit
+def add_up_in_threads(tile):
+    """[channels, pixels] to [channels, 4]. Four threads share a row of a product, each with two of every eight columns.
+
+    So this needs no shuffles, and the four are added up once, after the loop.
+    """
+    return add_up(add_up(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 8, 4, 2)), 3), 1)
+
+
+@triton.jit
 def input_gradient(layer, weights, gradients, x, norm, sums, pixel, channel, mine, MATH: tl.constexpr):
     """One layer's share of the gradient of a tile of `x`, and its norm's new sums."""
     back = tl.zeros(x.shape, tl.float32)
     for i in tl.static_range(len(weights)):
         back = multiply(weights[i], tl.trans(gradients[i]), back, MATH)
     back, share = through_activation(layer.into, back, x, norm.scale, norm.shift, pixel, channel, mine)
-    return share, (sums[0] + add_up(back, 1), sums[1] + add_up(back * (x.to(tl.float32) - norm.mean), 1))
+    weighted = back * (x.to(tl.float32) - norm.mean)
+    return share, (sums[0] + add_up_in_threads(back), sums[1] + add_up_in_threads(weighted))
 
 
 @triton.jit
@@ -122,7 +132,7 @@ def store_totals(layer, weight_totals, sums, owned, panels):
                 layer.partials, weight_totals[i], owned[:, None], channels, panels[i][None, :], count_columns(layer)
             )
     if layer.into.sums is not None:
-        store_pairs(layer.into.sums, tl.program_id(1), owned, channels, sums[0], sums[1])
+        store_pairs(layer.into.sums, tl.program_id(1), owned, channels, add_up(sums[0], 1), add_up(sums[1], 1))
 
 
 @triton.jit
@@ -147,7 +157,7 @@ def conv_backward(
     terms = [load_panels_terms(layer, panels) for layer in layers]
     norms = [load_coefficients(layer.into.activation, owned) for layer in layers]
     totals = [zero_panels(owned, panels) for layer in layers]
-    sums = [(tl.zeros((CHANNELS,), tl.float32), tl.zeros((CHANNELS,), tl.float32)) for layer in layers]
+    sums = [(tl.zeros((CHANNELS, 4), tl.float32), tl.zeros((CHANNELS, 4), tl.float32)) for layer in layers]
 
     tiles = (pixels + PIXELS - 1) // PIXELS
     next_x = load_input_tile(order, layers[0].into.x, tl.program_id(1), channel, pixels, PIXELS)
@@ -255,9 +265,9 @@ def channels_by_rule(group: GroupProblem[Spec], chip: Chip) -> int:
     channels = conv.filter.inputs
     if channels <= 64:
         return power_of_two(channels, 64, least=32)
-    if not chip.operands_in_registers and len(group.convs) > 1 and columns_of(group, chip) > 128:
+    if not chip.operands_in_registers and columns_of(group, chip) > 128:
         return 128  # four warps would each load twice as much of the gradients, and spill
-    overhead = 1.4 if conv.correction else 1.1
+    overhead = 1.25 if conv.correction else 1.1
     two_fit = 2 * (sum(shared_bytes(group, 32, 64, chip)) + SPARE_SHARED_BYTES) <= chip.shared_memory
     return 64 if two_fit and overhead * ceil_div(channels, 64) < 2 * ceil_div(channels, 128) else 128
 

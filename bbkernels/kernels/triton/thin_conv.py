@@ -49,7 +49,8 @@ def thin_conv(
     left = tl.gather(left, tl.broadcast_to(tl.maximum(lane - 1, 0), left.shape), 0)
     right = tl.gather(right, tl.broadcast_to(tl.minimum(lane + 1, PIXELS - 1), right.shape), 0)
     _image, _row, column = place(pixel, x.height, x.width)
-    total = middle + tl.where(column > 0, left, 0.0) + tl.where(column < x.width - 1, right, 0.0)
+    # The gathers leave their results in a layout of their own. Added first, they are converted back once.
+    total = middle + (tl.where(column > 0, left, 0.0) + tl.where(column < x.width - 1, right, 0.0))
     emit(sink, total, pixel, out, exists & (lane > 0) & (lane < PIXELS - 1), tile, pixels, PIXELS - 2)
 
 
