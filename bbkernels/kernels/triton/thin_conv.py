@@ -49,7 +49,8 @@ def thin_conv(
     left = tl.gather(left, tl.broadcast_to(tl.maximum(lane - 1, 0), left.shape), 0)
     right = tl.gather(right, tl.broadcast_to(tl.minimum(lane + 1, PIXELS - 1), right.shape), 0)
     _image, _row, column = place(pixel, x.height, x.width)
-    total = middle + tl.where(column > 0, left, 0.0) + tl.where(column < x.width - 1, right, 0.0)
+    # The gathers leave their results in a layout of their own. Added first, they are converted back once.
+    total = middle + (tl.where(column > 0, left, 0.0) + tl.where(column < x.width - 1, right, 0.0))
     emit(sink, total, pixel, out, exists & (lane > 0) & (lane < PIXELS - 1), tile, pixels, PIXELS - 2)
 
 
@@ -78,7 +79,8 @@ def configurations(problem: ConvProblem[Spec] | InputGradientProblem[Spec], chip
     if gemm.activated and chip.operands_in_registers:
         # Every warp reads the whole filter from shared memory, so it takes as many pixels as its registers allow.
         tall = gemm.outputs <= 32 and gemm.pixels >= 256 * chip.processors
-        by_rule = Tiles(128 if tall else 64, MOST_OUTPUTS, (64 if tall else 128) // gemm.itemsize, warps=4, stages=3)
+        step_bytes = 64 if tall or gemm.outputs > 32 else 128  # large accumulators leave room only for short steps
+        by_rule = Tiles(128 if tall else 64, MOST_OUTPUTS, step_bytes // gemm.itemsize, warps=4, stages=3)
     elif gemm.activated:
         by_rule = Tiles(64, MOST_OUTPUTS, 256 // gemm.itemsize, warps=4, stages=2)
     else:
