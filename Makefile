@@ -40,8 +40,9 @@ test-all: $(VENV)/installed
 	$(MAKE) test-chips test-oldest
 
 test-chips: $(VENV)/installed
-	$(call simulated,90,not slow or kernels or candidates)
+	$(call simulated,90,not slow or kernels or candidates or geometry or programs)
 	$(call simulated,89,candidates)
+	$(call simulated,75,geometry)
 	$(call simulated,89,($(CHIP_TESTS)) and not simulator)
 	$(call simulated,80,($(CHIP_TESTS)) and not simulator)
 	$(call simulated,120,($(CHIP_TESTS)) and not simulator)

@@ -14,7 +14,6 @@ ROOT = Path(__file__).parents[1]
 DEVICE = default_device()
 ON_GPU = DEVICE.type == "cuda"
 COMPILED = gpu_of(DEVICE) is not None  # on a GPU or in the simulator, rather than in the interpreter
-HAS_BF16 = not COMPILED or gpu_of(DEVICE).chip.capability >= 80
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype)[6:])
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

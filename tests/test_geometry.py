@@ -93,7 +93,7 @@ def test_random_networks_give_stocks_results_or_stocks_errors(on_reference):
     assert 40 < refused < 200
 
 
-@pytest.mark.kernels
+@pytest.mark.geometry
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.slow] * (n >= 8)) for n in range(32)])
 def test_random_networks_on_the_kernels(seed):
     networks = (random_network(1000 * seed + attempt, largest=14) for attempt in range(1000))
@@ -108,7 +108,7 @@ def is_taken(model, x):
     return not isinstance(taken, type) and taken[0][0][0, 0].numel() > 3
 
 
-@pytest.mark.kernels
+@pytest.mark.geometry
 @pytest.mark.parametrize(
     ("spatial_dims", "dtype", "options"),
     [
