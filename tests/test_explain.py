@@ -22,7 +22,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.encoder, self.conv, self.up = conv_relu(), nn.Conv2d(8, 8, 3, padding=1), nn.ConvTranspose2d(8, 4, 2, 2)
         self.plain = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ReLU())
-        self.wide = nn.Conv2d(4, 4, 5)
+        self.wide = FusedSequential(nn.Conv2d(4, 4, 5))
 
     def forward(self, x, *, gain=1.0):
         x = self.plain(self.up(F.relu(self.conv(self.encoder(x)))))
@@ -45,7 +45,7 @@ def test_every_convolution_outside_a_run_is_listed_with_what_to_do(grad_mode):
         "conv": "FusedSequential",
         "up": "nothing",
         "plain.0": "accelerate",
-        "wide": "nothing",
+        "wide.0": "nothing",
         "(model)": "nn.Conv2d",
     }
     assert list(advice) == list(expected) and all(expected[name] in advice[name] for name in advice)

@@ -134,11 +134,11 @@ def test_a_fallback_on_a_gpu_warns_once_for_each_reason(as_on_a_gpu, compiled):
         assert not as_on_a_gpu
         call = torch.compile(model, backend="eager", fullgraph=True) if compiled else model
         call(x), call(x), model(x)
-        model[0].dilation = (2, 2)
+        model[0].dilation = [2, 2]
         model(x)
     assert [str(warning.message).split(": ")[1].split(".")[0] for warning in as_on_a_gpu] == [
         "1 has a hook",
-        "0 has dilation=(2, 2)",
+        "0 has dilation='a mutable value'",
     ]
 
 

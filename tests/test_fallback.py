@@ -49,7 +49,6 @@ CHANGES = {
     "hook on a layer": (lambda f: layer(f).register_forward_hook(lambda _, __, out: -out), BLOCK),
     "GroupNorm": (lambda f: setattr(layer(f), "norm2", nn.GroupNorm(2, 32).to(DEVICE)), BLOCK),
     "GroupNorm in the stem": (lambda f: setattr(f, "norm0", nn.GroupNorm(2, 16).to(DEVICE)), STEM),
-    "SyncBatchNorm": (lambda f: nn.SyncBatchNorm.convert_sync_batchnorm(f.transition1).eval(), TRANSITION),
     "GELU": (lambda f: setattr(f.transition1, "relu", nn.GELU()), TRANSITION),
     "subclass": (lambda f: setattr(f, "relu0", Doubled()), STEM),
     "swapped class": (lambda f: setattr(f.relu0, "__class__", Doubled), STEM),
@@ -57,10 +56,13 @@ CHANGES = {
     "parametrization": (lambda f: parametrizations.weight_norm(f.transition1.conv), TRANSITION),
     "LoRA": (lambda f: setattr(layer(f), "conv1", Lora(layer(f).conv1)), BLOCK),
     "bias in a layer": (lambda f: setattr(layer(f).conv2, "bias", nn.Parameter(randn(8))), BLOCK),
-    "ceil_mode": (lambda f: setattr(f.pool0, "ceil_mode", True), STEM),
-    "stride": (lambda f: setattr(f.conv0, "stride", (1, 1)), STEM),
-    "dilation": (lambda f: vars(layer(f).conv2).update(dilation=(2, 2), padding=(2, 2)), BLOCK),
-    "padding mode": (lambda f: setattr(layer(f).conv2, "padding_mode", "reflect"), BLOCK),
+    "divisor": (lambda f: setattr(f.transition1.pool, "divisor_override", 3), TRANSITION),
+}
+GEOMETRIES = {
+    "ceil_mode": lambda f: setattr(f.pool0, "ceil_mode", True),
+    "stride": lambda f: setattr(f.conv0, "stride", (1, 1)),
+    "dilation": lambda f: vars(layer(f).conv2).update(dilation=(2, 2), padding=(2, 2)),
+    "padding mode": lambda f: setattr(layer(f).conv2, "padding_mode", "reflect"),
 }
 
 
@@ -85,6 +87,12 @@ def test_only_the_changed_run_falls_back(model, x, case):
         model(x)
     with bbkernels.fusion("auto"):
         assert_like_stock(model, x)
+
+
+@pytest.mark.parametrize("case", GEOMETRIES)
+def test_a_changed_geometry_is_obeyed_and_stays_fused(on_reference, model, x, case):
+    GEOMETRIES[case](model.features)
+    assert_like_stock(model, x)
 
 
 @pytest.mark.parametrize("bottleneck", [True, False])

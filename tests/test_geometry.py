@@ -98,8 +98,11 @@ def test_random_networks_give_stocks_results_or_stocks_errors(on_reference):
 def test_random_networks_on_the_kernels(seed):
     networks = (random_network(1000 * seed + attempt, largest=14) for attempt in range(1000))
     model, x = next((model, x) for model, x in networks if len(x) > 1 and is_taken(model, x))
+    dtype = [torch.float32, torch.float16][seed % 2]
+    if dtype == torch.float32 and x.dim() > 3:  # so that stock's convolutions add in the order of those that we call
+        model.to(memory_format=torch.channels_last if x.dim() == 4 else torch.channels_last_3d)
     with kernels_run() as kernels:
-        assert_accurate(model, x.requires_grad_(), [torch.float32, torch.float16][seed % 2])
+        assert_accurate(model, x.requires_grad_(), dtype)
     assert any(name.startswith("cudnn") for name in kernels)
 
 

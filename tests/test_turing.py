@@ -18,6 +18,8 @@ OUR_PRODUCTS = {"conv", "thin_conv", "conv_backward", "weight_gradient", "image_
 @pytest.mark.parametrize("network", ["densenet", "growth 12", "recomputing", "plain and odd", "vgg", "vgg-bn"])
 def test_networks(network, dtype):
     build, shape = NETWORKS[network]
+    if network == "vgg-bn":  # in a smaller image, a few flipped ReLUs decide the error, ours and stock's
+        shape = (6, 3, 46, 51)
     with kernels_run() as kernels:
         assert_accurate(build(), randn(*shape), dtype)
         assert_accurate(build().eval(), randn(*shape).requires_grad_(), dtype)
