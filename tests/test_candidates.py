@@ -20,8 +20,8 @@ from primitive_checks import (
 
 from bbkernels.kernels import choice, recorder, schedule_options
 from bbkernels.kernels.choice import Chooser, candidates
-from bbkernels.kernels.geometry import HALVING, STEM_POOL
-from bbkernels.kernels.operands import Activation, Correction, GradientSink, NormGradients, Sink
+from bbkernels.kernels.geometry import HALVING, STEM_POOL, Border, Geometry, square
+from bbkernels.kernels.operands import Activation, ConvBackward, Correction, Filter, GradientSink, NormGradients, Sink
 from bbkernels.kernels.problems import GroupingProblem, StageProblem
 from bbkernels.kernels.runtime.compiler import TooLarge
 from bbkernels.kernels.runtime.recording import Layout
@@ -97,6 +97,20 @@ def average(subject, expected):
     subject.check(schedule, subject.image(3, 136, 19, 17), affine(136), expected=expected)
 
 
+def border_and_back(subject, expected):
+    shape, geometry = images(72), Geometry(square(3), border=Border("reflect", (1, 2), (1, 0)))
+
+    def schedule(k, x, gradient, weight, table):
+        out, back, activation = k.image(images(16)), k.image(shape), Activation(table, True)
+        filter, into = Filter(weight, None, geometry), GradientSink(shape, back, x, activation, sums=True)
+        k.conv(x, activation, filter, Sink(out))
+        sums = k.conv_backward(ConvBackward(gradient, filter, into, None))
+        return {"out": out, "back": back} | finished(k, sums, table)
+
+    x, gradient = subject.image(*shape), subject.image(*images(16))
+    subject.check(schedule, x, gradient, subject.weight(16, 72, 3), affine(72), expected=expected)
+
+
 def finish_and_correct(subject, expected):
     def schedule(k, gradient, x, sums, table):
         terms, bias, out = k.table(104, 2), k.table(104), k.image(images(72))
@@ -155,6 +169,7 @@ CASES = {
         "bf16", "image_weight_gradient", case(check_pooled_weight_gradient, (2, 3, 41, 30), 64, 7, 3, "norm corrected"),
     ),
     "finish and correct": ("bf16", "finish finish_then_correct", finish_and_correct),
+    "border": ("bf16", "pad unpad", border_and_back),
     "max pool": ("bf16", "max_pool unpool", max_pool_and_back),
     "average": ("bf16", "average fold_batch", average),
 }  # fmt: skip
