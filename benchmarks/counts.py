@@ -1,6 +1,6 @@
 """Counts each kernel's work in the simulator, at 224x224 in bf16. It needs no GPU. A count is not a time.
 
-By default it gives the cost of one more image, from the difference between two small batches, so that work which
+By default it gives the cost of one more image, from the difference between two small batches, so that most work which
 depends only on the weights drops out.
 """
 
