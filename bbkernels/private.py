@@ -4,6 +4,7 @@ If a release of PyTorch drops one that `_find` looks up, the package still impor
 reason.
 """
 
+import inspect
 import pkgutil
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -35,6 +36,13 @@ COMPILED_CHILD = "_orig_mod"
 FUNCTIONAL_CLOSURES_MODULE = "torch._jit_internal"
 #: The operator that a traced TorchScript module calls to convolve.
 TRACED_CONVOLUTION = "_convolution"
+#: The functions with which torch.func and forward-mode AD begin, in a graph of Dynamo's.
+TRANSFORM_ENTRIES = (
+    "_vmap_increment_nesting",
+    "_grad_increment_nesting",
+    "_jvp_increment_nesting",
+    "_enter_dual_level",
+)
 
 #: How often a tensor has been changed in place. It raises RuntimeError for an inference tensor.
 version_of = attrgetter("_version")
@@ -165,3 +173,69 @@ def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+# The rest serves the torch.compile backend. By the time that it is called, the compiler has been imported.
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether Dynamo's value stands for a plain tensor or parameter, and not for a subclass."""
+    return type(value) is torch._subclasses.FakeTensor
+
+
+def has_storage(tensor: torch.Tensor) -> bool:
+    return torch._C._has_storage(tensor)
+
+
+def is_higher_order(target: Any) -> bool:
+    """Whether it is an operator that takes graphs, as checkpoints and autograd functions become."""
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_mutating_operator(target: Any) -> bool:
+    """Whether it is one of `torch.ops`, and may write an argument."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return any(is_mutating_operator(getattr(target, name)) for name in target.overloads())
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def size_when_compiled(size: Any) -> int:
+    """Without a guard. A size that depends on data counts as 1."""
+    return size if isinstance(size, int) else size.node.hint or 1
+
+
+def compile_with_inductor(graph: Any, inputs: Any, mode: str | None, options: Any) -> Callable[..., Any]:
+    """As `torch.compile` does by default."""
+    compiled: Callable[..., Any] = torch._TorchCompileInductorWrapper(mode, options, None)(graph, inputs)
+    return compiled
+
+
+def guard_compiled_frame(holds: Callable[[], bool], description: str) -> None:
+    """Has Dynamo compile the frame that it is compiling again, on a call on which `holds()` is false."""
+    if torch._guards.TracingContext.try_get() is None:  # a backend that is called by itself
+        return
+
+    def build(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_lambda_guard(lambda _: holds(), [description], None)
+
+    torch._dynamo.guards.install_guard(torch._dynamo.source.GlobalStateSource().make_guard(build))
+
+
+def backend_of(module: nn.Module) -> Any:
+    """What compiles the graphs of a module that `torch.compile` returned, or whose `compile` was called, or None."""
+    backend: Any
+    if COMPILED_CHILD in module._modules:
+        backend = getattr(vars(module).get("dynamo_ctx"), "callback", None)
+    elif inspect.isfunction(module._compiled_call_impl):
+        backend = inspect.getclosurevars(module._compiled_call_impl).nonlocals.get("callback")
+    else:
+        return None
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return getattr(backend, "compiler_fn", backend)
+
+
+def compiled_like(wrapper: Any, module: nn.Module) -> nn.Module:
+    """The module, with the backend and the options of one that `torch.compile` returned."""
+    compiled: nn.Module = wrapper.dynamo_ctx(module)
+    return compiled

@@ -81,11 +81,33 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model
 
 
+def uses_our_backend(module: nn.Module) -> bool:
+    # By name, since importing the backend takes as long as importing the compiler.
+    return getattr(private.backend_of(module), "__module__", None) == "bbkernels.graph.backend"
+
+
+def as_observed(model: nn.Module) -> tuple[nn.Module, bool]:
+    """What to call for an observer to follow, and whether our backend compiles some of it. If not, nothing may be."""
+    inner = unwrapped(model)
+    while model is not inner:
+        if hasattr(model, private.COMPILED_CHILD) and uses_our_backend(model):
+            return private.compiled_like(model, inner), True
+        (model,) = model.children()
+    return inner, any(map(uses_our_backend, inner.modules()))
+
+
+def graph_survey(model: nn.Module) -> Survey:
+    from ..graph.observed import GraphSurvey  # noqa: PLC0415 - it imports the compiler, which takes seconds
+
+    return GraphSurvey(model)
+
+
 def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     """Call `model(*inputs, **keywords)`, and list its fused runs and every convolution outside them.
 
-    A compiled model is called uncompiled, and a parallel one without its wrapper. The model, the inputs and the
-    random generators are put back as they were.
+    A model that is compiled with `backend="bbkernels"` is followed through its graphs. Any other compiled model is
+    called uncompiled, and a parallel one without its wrapper. The model, the inputs and the random generators are put
+    back as they were.
 
     Args:
         model: the module to call. Its hooks do run.
@@ -100,15 +122,17 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     if private.WHY_UNSUPPORTED or current_mode() == "off":
         reason = private.WHY_UNSUPPORTED or "fusion is off"
         return Explanation((Row("(model)", type(model).__name__, (), reason),))
+    called, compiles = as_observed(model)
     model = unwrapped(model)
 
     def survey_a_call() -> Survey:
-        survey = Survey(model)
+        survey = graph_survey(model) if compiles else Survey(model)
         with dispatch.observed_by(survey), survey:
-            model(*inputs, **keywords)
+            called(*inputs, **keywords)
         return survey
 
-    with state_restored(model, [*inputs, *keywords.values()]), fusion("auto"), torch.compiler.set_stance("force_eager"):
+    stance = torch.compiler.set_stance("default" if compiles else "force_eager")
+    with stance, state_restored(model, [*inputs, *keywords.values()]), fusion("auto"):
         if any(map(is_lazy, [*model.parameters(), *model.buffers()])):
             survey_a_call()  # lazy modules fall back on their first call only
         return Explanation(tuple(survey_a_call().rows))

@@ -104,6 +104,8 @@ KNOWN = {
     "bbkernels.nn.dense.SequentialDenseBlock": Known("block", concatenates=True),
     "bbkernels.nn.dense.DenseLayer": replace(OUR_LAYER, calls=BOTTLENECK),
     "bbkernels.nn.dense.PlainLayer": replace(OUR_LAYER, calls=BOTTLENECK[:3]),
+    "bbkernels.graph.blocks.BlockStandIn": Known("block"),
+    "bbkernels.graph.blocks.LayerStandIn": Known("layer"),
     "torchvision.models.densenet._DenseBlock": replace(DENSE_BLOCK, becomes="DenseBlock"),
     "torchvision.models.densenet._DenseLayer": replace(
         LAYER, calls=BOTTLENECK, recompute="memory_efficient", methods=(*CHECKPOINTING_METHODS, "bn_function")

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..kernels.collectives import Ranks
 from ..private import CHILD_REGISTRY, HOOK_REGISTRIES, has_global_hooks
 from .known import known
+from .stock import why_not_stock
 
 Children = list[tuple[str, nn.Module]]
 #: What `Reader.setting` gives for a value that can change unseen, such as a tensor or a list.
@@ -50,6 +51,9 @@ class Reader:
             if len(getattr(module, name)) > 0:
                 return True
         return has_global_hooks()
+
+    def why_not_stock(self, module: nn.Module) -> str | None:
+        return why_not_stock(type(module))
 
     def ranks(self, module: nn.Module) -> Ranks | None:
         """Those with which a SyncBatchNorm shares its statistics in training, if there are others."""

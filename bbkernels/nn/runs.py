@@ -24,7 +24,6 @@ from .known import (
 )
 from .reader import MUTABLE, Children, Reader
 from .settings import Form, Settings, with_border
-from .stock import why_not_stock
 
 #: Longest first. The letters are the roles. A padding layer counts as part of the convolution after it.
 PATTERNS = ("NRCA", "CNRM", "NRC", "NRM", "NRG", "CNR", "CRM", "NR", "CN", "CR", "N", "C", "M", "A", "G", "B")
@@ -111,7 +110,7 @@ def why_not_plain(name: str, module: nn.Module, reader: Reader) -> str | None:
         return f"{name} has a hook"
     if method := reader.overridden(module):
         return f"{name} has its own {method}"
-    return why_not_stock(type(module))
+    return reader.why_not_stock(module)
 
 
 def parts_of(name: str, module: nn.Module, reader: Reader) -> list[Part]:

@@ -187,10 +187,18 @@ def run_chain(
 ) -> list[Tensor]:
     """What `Program` does in eager mode, in a form that Dynamo can trace."""
     weights = {step.weight: Layout.of(tensors[step.weight]) for step in steps if isinstance(step, Conv)}
-    grad = torch.is_grad_enabled()
     formats = stock_formats(steps, Layout.of(x), weights)
     autocast = precision.dtype if precision.autocast else None
     dtypes = stock_dtypes(steps, x.dtype, dict(enumerate([tensor.dtype for tensor in tensors])), autocast)
+    outputs = zip(run_ops(steps, x, tensors, momenta, precision), dtypes, formats, strict=True)
+    return [image.to(dtype).contiguous(memory_format=format) for image, dtype, format in outputs]
+
+
+def run_ops(
+    steps: Sequence[Step], x: Tensor, tensors: list[Tensor], momenta: list[Any], precision: Precision
+) -> list[Tensor]:
+    """A chain's outputs, channels-last."""
+    grad = torch.is_grad_enabled()
     trains = grad and any([tensor.requires_grad for tensor in [x, *tensors]])  # noqa: C419 - for Dynamo
     numbers = encode(tuple(as_numbers(momenta)))
     pieces = cut(steps) if trains else [list(steps)]
@@ -212,5 +220,4 @@ def run_chain(
             numbers = numbers[norms:]
         maps += tapped
         x = out
-    outputs = zip([*maps, x], dtypes, formats, strict=True)
-    return [image.to(dtype).contiguous(memory_format=format) for image, dtype, format in outputs]
+    return [*maps, x]

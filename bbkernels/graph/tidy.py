@@ -1,0 +1,81 @@
+"""Makes a graph's edges say what its layers really read. It computes the same afterwards."""
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from ..nn.known import DROPOUT
+from .effects import Effects
+from .layers import Layer
+from .nodes import value_of
+
+#: Methods that return the tensor itself when it already is as they ask.
+CONVERSIONS = ("contiguous", "to", "type", "type_as", "float", "half", "bfloat16", "cuda", "cpu")
+
+
+def bypass(node: Node, image: Node, layers: dict[Node, Layer]) -> None:
+    redirect(list(node.users), node, image, layers)
+    node.graph.erase_node(node)
+    layers.pop(node, None)
+
+
+def redirect(users: list[Node], old: Node, new: Node, layers: dict[Node, Layer]) -> None:
+    for user in users:
+        user.replace_input_with(old, new)
+        if layer := layers.get(user):
+            layer.image = new if layer.image is old else layer.image
+            layer.operands = {name: new if node is old else node for name, node in layer.operands.items()}
+
+
+def drop_identities(graph: Graph, layers: dict[Node, Layer]) -> None:
+    """A conversion that has nothing to do, or a dropout that is off, would part the layers around it."""
+    effects = Effects(graph, layers)
+    for node in list(graph.nodes):
+        layer = layers.get(node)
+        is_off = layer is not None and layer.role == DROPOUT and not (layer.module.training and layer.module.p)
+        if not is_off and not (node.op == "call_method" and node.target in CONVERSIONS):
+            continue
+        image = layer.image if layer else node.all_input_nodes[0]
+        if isinstance(value_of(node), Tensor) and value_of(node) is value_of(image):
+            bypass(node, image, layers)
+        elif is_off and not effects.is_written_later(node) and not effects.is_written(image, effects.position[node]):
+            bypass(node, image, layers)  # Dynamo takes this dropout for a copy
+
+
+def follow_writes(graph: Graph, layers: dict[Node, Layer]) -> None:
+    """After `x.relu_()`, whatever takes x takes the ReLU's result, which is the same tensor."""
+    position = {node: position for position, node in enumerate(graph.nodes)}
+    for node, layer in layers.items():
+        if layer.in_place:
+            later = [user for user in layer.image.users if position[user] > position[node]]
+            redirect(later, layer.image, node, layers)
+
+
+def refuse_uncertain(layers: dict[Node, Layer], effects: Effects) -> None:
+    """A fused run writes no image, so it takes a layer that works in place only if nothing can tell."""
+    for node, layer in layers.items():
+        if layer.reason:
+            continue
+        if any(map(effects.is_reshaped, [node, *node.all_input_nodes])):
+            layer.reason = f"a tensor of {layer.name} has its shape or strides changed in place"
+        elif layer.in_place:
+            maker = layers.get(layer.image)
+            owns_it = maker is not None and maker.role != DROPOUT and not (maker.in_place and maker.reason)
+            interrupted = effects.is_interrupted(effects.position[layer.image], effects.position[node])
+            if not owns_it or interrupted or effects.is_seen_after(layer):
+                layer.reason = f"{layer.name} writes a tensor that others may read"
+
+
+def drop_unused(graph: Graph, layers: dict[Node, Layer]) -> None:
+    """Inductor would skip the layers after the last feature map that is used, but it cannot look into a chain."""
+    for node, layer in reversed(list(layers.items())):
+        if not node.users and not layer.updated and not layer.reason and layer.role != DROPOUT:
+            graph.erase_node(node)
+            del layers[node]
+
+
+def tidy(graph: Graph, layers: dict[Node, Layer]) -> None:
+    """Changes both arguments."""
+    drop_identities(graph, layers)
+    follow_writes(graph, layers)
+    refuse_uncertain(layers, Effects(graph, layers))
+    drop_unused(graph, layers)
