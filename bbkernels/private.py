@@ -73,6 +73,8 @@ _is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
 backward_reaches_every_leaf = _find("torch.autograd:_is_checkpoint_valid")
 _will_execute = _find("torch._C:_will_engine_execute_node")
 _saved_tensors_hooks = _find("torch._C:_autograd._top_saved_tensors_default_hooks")
+#: What Dynamo may record in place of F.pad.
+builtin_pad = _find("torch._C:_nn.pad")
 current_stream: Any = _find("torch._C:_cuda_getCurrentRawStream") if torch.backends.cuda.is_built() else None
 _MODULE_CALL = nn.Module.__call__
 
@@ -199,6 +201,11 @@ def is_mutating_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
 
 
+def versions_kept(tensors: list[torch.Tensor]) -> AbstractContextManager[Any]:
+    """Within it, autograd does not count the writes to these tensors."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
 def size_when_compiled(size: Any) -> int:
     """Without a guard. A size that depends on data counts as 1."""
     return size if isinstance(size, int) else size.node.hint or 1
@@ -221,7 +228,7 @@ def guard_compiled_frame(holds: Callable[[], bool], description: str) -> None:
     torch._dynamo.guards.install_guard(torch._dynamo.source.GlobalStateSource().make_guard(build))
 
 
-def backend_of(module: nn.Module) -> Any:
+def compiler_of(module: nn.Module) -> Any:
     """What compiles the graphs of a module that `torch.compile` returned, or whose `compile` was called, or None."""
     backend: Any
     if COMPILED_CHILD in module._modules:

@@ -2,41 +2,14 @@
 
 import copy
 
-import pytest
 import torch
 from helpers import assert_close, stock, trained
 from torch import nn
-from torch._dynamo import lookup_backend, register_backend
 from torch.utils._pytree import tree_leaves
 
-import bbkernels
-from bbkernels import private
 from bbkernels.accuracy import projection
-from bbkernels.graph import backend
 from bbkernels.kernels.runtime.tally import kernels_run
 from bbkernels.ops.steps import Block, Conv, units
-
-if "bbkernels" not in torch.compiler.list_backends():  # a clone that is not installed has no entry point
-    register_backend(backend.compile_graph, "bbkernels")
-
-
-@pytest.fixture
-def rewritings(poisoned_memory, no_tf32, monkeypatch):
-    """A fresh compiler, and what became of each graph."""
-    poisoned_memory.undo()
-    torch.compiler.reset()
-    seen = []
-    rewrite = backend.rewrite
-    monkeypatch.setattr(backend, "rewrite", lambda module: seen.append(rewrite(module)) or seen[-1])
-    with torch.compiler.config.patch(force_disable_caches=True):
-        yield seen
-
-
-@pytest.fixture
-def without_inductor(rewritings, monkeypatch):
-    """AOTAutograd still traces the graph, and PyTorch's operators then run what Inductor would compile."""
-    aot_eager = lookup_backend("aot_eager")
-    monkeypatch.setattr(private, "compile_with_inductor", lambda graph, inputs, *_: aot_eager(graph, inputs))
 
 
 class Written(nn.Module):
@@ -96,13 +69,9 @@ def outcome(call, model, inputs, backward=True):
 def assert_like_eager(model, *inputs, backward=True, call=None, fuses=True, **options):
     """Returns the compiled model."""
     twin = copy.deepcopy(model)
-    call = call or compiled(model, **options)
+    call = compiled(model, **options) if call is None else call
     with kernels_run() as kernels:
         ours = outcome(call, model, inputs, backward)
     assert_close(ours, stock(outcome, twin, twin, inputs, backward))
     assert bool(kernels) == fuses
     return call
-
-
-def reasons(model, *inputs):
-    return [row.reason for row in bbkernels.explain(model, *inputs).rows if row.reason]

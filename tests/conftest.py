@@ -95,3 +95,26 @@ def on_reference(monkeypatch, fresh_programs):
     """Schedules run on the reference primitives, which are quick, and take float64."""
     monkeypatch.setattr(dispatch, "why_no_kernels", lambda *_: None)
     monkeypatch.setattr(dispatch, "chip_of", lambda _: None)
+
+
+@pytest.fixture
+def rewritings(poisoned_memory, no_tf32, monkeypatch):
+    """A fresh compiler, and what our backend makes of each graph."""
+    from bbkernels.graph import backend
+
+    if "bbkernels" not in torch.compiler.list_backends():  # a clone that is not installed has no entry point
+        torch._dynamo.register_backend(backend.compile_graph, "bbkernels")
+    poisoned_memory.undo()
+    torch.compiler.reset()
+    seen = []
+    rewrite = backend.rewrite
+    monkeypatch.setattr(backend, "rewrite", lambda module: seen.append(rewrite(module)) or seen[-1])
+    with torch.compiler.config.patch(force_disable_caches=True):
+        yield seen
+
+
+@pytest.fixture
+def without_inductor(rewritings, monkeypatch):
+    """AOTAutograd still traces the graph, and PyTorch's operators then run what Inductor would compile."""
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+    monkeypatch.setattr(bbkernels.private, "compile_with_inductor", lambda graph, inputs, *_: aot_eager(graph, inputs))

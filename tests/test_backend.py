@@ -6,24 +6,15 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from backend_helpers import (  # noqa: F401 - the fixtures
-    Written,
-    assert_like_eager,
-    backend,
-    chains_in,
-    compiled,
-    conv,
-    fused_convolutions,
-    reasons,
-    rewritings,
-    without_inductor,
-)
-from helpers import DEVICE, ROOT, assert_close, randn, small_image, small_vgg, stock, trained
+from backend_helpers import Written, assert_like_eager, chains_in, compiled, conv, fused_convolutions
+from helpers import DEVICE, ROOT, assert_close, randn, small_image, small_vgg, trained
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torchvision.ops import FrozenBatchNorm2d
 
 import bbkernels
 from bbkernels import private
+from bbkernels.graph import backend
 from bbkernels.kernels.runtime.tally import kernels_run
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
@@ -85,15 +76,6 @@ def test_activations_that_are_used_elsewhere_are_outputs_of_one_op(rewritings):
     assert fused_convolutions(rewritings) == 2  # nothing takes the later ones
 
 
-def overwritten_between(m, x):
-    y = m.a(x).relu()
-    with torch.no_grad():
-        before = y.sum()
-    y = y.clone()
-    y[:, :2] += 1
-    return m.b(y).relu(), before
-
-
 def map_written_through_a_view(m, x):
     y = m.a(x).relu()
     y[:, :2].mul_(-2)
@@ -141,10 +123,6 @@ def statistics_read_between(m, x):
     return m.norm(m.b(y)).relu(), before
 
 
-def transposed_in_place(m, x):
-    return m.b(m.a(x).relu()).relu().transpose_(1, 2)
-
-
 @pytest.mark.parametrize(
     "forward",
     [
@@ -175,7 +153,7 @@ def relu_without_gradients(m, x):
 
 
 def shared_norm(m, x):
-    return m.norm(m.b(m.norm(m.a(x)).relu())).relu()
+    return m.a(m.norm(m.b(m.norm(m.a(x)).relu())).relu())
 
 
 def norm_shared_with_inductor(m, x):
@@ -212,6 +190,50 @@ def hooked_map(m, x):
 def test_a_chain_ends_where_it_must(forward, chains, rewritings):
     assert_like_eager(two_layers(forward), image())
     assert len(chains_in(rewritings)) == chains
+
+
+def one_axis():
+    return nn.Conv1d(8, 8, 5, 2, 2), nn.BatchNorm1d(8), nn.ReLU(), nn.MaxPool1d(2), nn.Conv1d(8, 8, 1), nn.AvgPool1d(2)
+
+
+def three_axes():
+    return nn.BatchNorm3d(8), nn.ReLU(), nn.Conv3d(8, 8, 3, padding=1), nn.ReLU(), nn.AdaptiveAvgPool3d(1)
+
+
+def other_geometries():
+    dilated = nn.Conv2d(8, 8, 3, padding=2, dilation=2, groups=2, padding_mode="circular")
+    return (
+        nn.ReflectionPad2d(1),
+        nn.Conv2d(8, 8, (3, 2)),
+        nn.ReLU(),
+        nn.MaxPool2d(2, ceil_mode=True),
+        dilated,
+        nn.ReLU(),
+    )
+
+
+def frozen_norms():
+    norm = FrozenBatchNorm2d(8)
+    for buffer in norm.buffers():
+        buffer.uniform_(0.5, 2)
+    return conv(), norm, nn.ReLU(inplace=True), conv(), nn.SyncBatchNorm(8).eval()
+
+
+@pytest.mark.parametrize(
+    ("layers", "size"), [(one_axis, [17]), (three_axes, [3, 4, 2]), (other_geometries, [7, 6]), (frozen_norms, [4, 4])]
+)
+def test_every_kind_of_layer_that_a_container_fuses(layers, size, rewritings):
+    model = trained(nn.Sequential(*layers()))
+    assert_like_eager(model, randn(2, 8, *size))
+    (chain,) = chains_in(rewritings)
+    assert sum(len(run.parts) for run in chain.runs) >= len(model)
+
+
+def test_a_convolution_that_gains_nothing_is_left_even_in_strict_mode():
+    model = two_layers(lambda m, x: m.b(m.a(x).relu().square()).mean())
+    with torch.no_grad():
+        report = bbkernels.explain(assert_like_eager(model, image(), backward=False), image())
+    assert report.share == 0.9 and report.rows[-1].advice == "nothing: PyTorch serves it best"
 
 
 def test_autocast_that_changes_between_layers(rewritings):
@@ -264,10 +286,6 @@ def test_the_fusion_mode_is_obeyed_after_compiling():
 
 def in_a_checkpoint(m, x):
     return m.b(checkpoint(lambda x: m.a(x).relu(), x, use_reentrant=False)).relu()
-
-
-def in_float64(m, x):
-    return F.conv2d(x.double(), m.a.weight.double()).relu(), m.b(x).relu()
 
 
 def unbatched(m, x):

@@ -20,7 +20,7 @@ from .layers import GraphReader, Layer
 from .nodes import module_name, value_of
 
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
-LONGEST_LAYER = max(map(len, LAYER_PATTERNS))
+LONGEST_LAYER = max(map(len, LAYER_PATTERNS)) + 2  # with a padding before each convolution
 
 
 class BlockStandIn(nn.Module):

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.runtime.recording import Layout
+from ..ops.shapes import channels_last_format
 
 #: For each channel of one tensor, the channel of another that it is.
 Order = tuple[int, ...]
@@ -17,10 +18,18 @@ Order = tuple[int, ...]
 
 def memory_format_of(image: Tensor) -> torch.memory_format | None:
     """None if it is dense in neither format. Where it is in both, the one that later operators would take it for."""
-    is_channels_last = image.dim() == 4 and image.is_contiguous(memory_format=torch.channels_last)
+    channels_last = channels_last_format(image.shape)
+    is_channels_last = channels_last is not None and image.is_contiguous(memory_format=channels_last)
     if is_channels_last and (not image.is_contiguous() or Layout.of(image).suggests_channels_last):
-        return torch.channels_last
+        return channels_last
     return torch.contiguous_format if image.is_contiguous() else None
+
+
+def with_channels_last(image: Tensor) -> Tensor:
+    memory_format = channels_last_format(image.shape)
+    if memory_format is None:
+        return image.transpose(1, 2).contiguous().transpose(1, 2)
+    return image.contiguous(memory_format=memory_format)
 
 
 def is_consecutive(order: Sequence[int]) -> bool:

@@ -12,7 +12,16 @@ import torch.nn.functional as F
 from torch import nn
 from torch.fx import Node
 
+from .. import private
+from .frozen import FrozenStandIn, frozen_batch_norm
 from .nodes import value_of
+
+PADDINGS = {
+    "constant": "ConstantPad",
+    "reflect": "ReflectionPad",
+    "replicate": "ReplicationPad",
+    "circular": "CircularPad",
+}
 
 
 class Form(NamedTuple):
@@ -30,8 +39,9 @@ def each(value: Any, rank: int) -> Any:
 
 
 def rank_of(image: Node) -> int:
+    """The nearest that a layer can have."""
     dimensions: int = value_of(image).dim()
-    return dimensions - 2
+    return min(max(dimensions - 2, 1), 3)
 
 
 def convolution(
@@ -81,7 +91,7 @@ def batch_norm(
         "momentum": momentum,
         "eps": eps,
     }
-    rank = min(max(rank_of(input), 1), 3)
+    rank = rank_of(input)
     return Form(getattr(nn, f"BatchNorm{rank}d"), input, rank, attributes)
 
 
@@ -97,6 +107,16 @@ def builtin_batch_norm(
     cudnn_enabled: bool,
 ) -> Form:
     return batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def frozen_norm(input: Node, **attributes: Any) -> Form:
+    return Form(FrozenStandIn, input, 2, attributes | {"training": False})
+
+
+def padding(input: Node, pad: tuple[int, ...], mode: str = "constant", value: float | None = None) -> Form:
+    rank = rank_of(input)
+    amounts = pad + (0,) * (2 * rank - len(pad))
+    return Form(getattr(nn, f"{PADDINGS[mode]}{rank}d"), input, rank, {"padding": amounts, "value": value or 0})
 
 
 def relu(input: Node, inplace: bool = False) -> Form:
@@ -152,6 +172,9 @@ def dropout(rank: int | None, input: Node, p: float = 0.5, training: bool = True
 FORMS: dict[Any, Callable[..., Form]] = {
     F.batch_norm: batch_norm,
     torch.batch_norm: builtin_batch_norm,
+    frozen_batch_norm: frozen_norm,
+    F.pad: padding,
+    private.builtin_pad: padding,
     F.dropout: partial(dropout, None),
     **dict.fromkeys((F.relu, torch.relu, torch.Tensor.relu, "relu"), relu),
     **dict.fromkeys((torch.relu_, torch.Tensor.relu_, "relu_"), partial(relu, inplace=True)),

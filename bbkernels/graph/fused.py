@@ -6,13 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .. import private
 from ..kernels.backend import Precision
 from ..kernels.runtime.recording import Layout
 from ..nn.chain import Chain
 from ..ops import library
 from ..ops.outline import packs
 from ..ops.steps import running_slots, slots
-from .channels import Order, inverse, select
+from .channels import Order, inverse, select, with_channels_last
 
 #: Gives a chain's outputs, from its input and its tensors.
 Runner = Callable[[Chain, Tensor, list[Tensor]], list[Tensor]]
@@ -36,7 +37,9 @@ class Result:
         image = outputs[self.output]
         if self.channels is not None:
             image = select(image, self.channels)
-        return image.to(self.dtype, memory_format=self.memory_format, copy=self.copied)
+        # `to` sets even the strides of axes of size 1, and `contiguous` is for 1-D images, which `to` leaves alone.
+        image = image.to(self.dtype, memory_format=self.memory_format, copy=self.copied)
+        return image.contiguous(memory_format=self.memory_format)
 
 
 @dataclass(frozen=True)
@@ -58,9 +61,11 @@ class FusedChain:
         for slot, order in self.orders.items():
             tensors[slot] = select(originals[slot], order)
         if not packs(steps[0], {slot: Layout.of(tensors[slot]) for slot in slots(steps[0])}):
-            x = x.contiguous(memory_format=torch.channels_last)  # here Inductor can fuse it with what makes x
-        outputs = run(self.chain, x.clone() if self.copies_input else x, tensors)
-        for slot in running_slots(*steps):
-            if slot in self.orders:
+            x = with_channels_last(x)  # here Inductor can fuse it with what makes x
+        running = running_slots(*steps)
+        # As PyTorch's BN does. Otherwise an unfused use of the same BN would find that what it saved has changed.
+        with private.versions_kept([originals[slot] for slot in running]):
+            outputs = run(self.chain, x.clone() if self.copies_input else x, tensors)
+            for slot in filter(self.orders.__contains__, running):
                 originals[slot].copy_(select(tensors[slot], inverse(self.orders[slot])))
         return [*(result.of(outputs) for result in self.results), outputs[-1]]

@@ -9,13 +9,16 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacked_symbols, is_concrete_int
 
 from .. import private
+from ..kernels.backend import Precision
 from ..kernels.runtime.gpu import why_no_kernels
-from ..nn.known import CONV, NORM, OTHER
-from ..nn.obstacles import MOST_PIXELS
+from ..nn.advice import LARGE_WEIGHT
+from ..nn.known import CONV, OTHER
+from ..nn.obstacles import MOST_PIXELS, lies_densely, why_promoted
 from ..nn.reader import Reader
 from ..nn.runs import layer_parts
 from .channels import memory_format_of
 from .forms import FORMS, Form
+from .frozen import FrozenStandIn
 from .nodes import function_name, name_of, value_of
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -91,6 +94,12 @@ def constant(argument: Any) -> Any:
 SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+def outer_precision(graph: Graph, x: Tensor) -> Precision:
+    """With the autocast that the graph is called under, unless it has autocast regions of its own."""
+    switches = any("autocast" in function_name(node) for node in graph.nodes)
+    return Precision(x.dtype) if switches else Precision.of(x)
+
+
 def why_not_values(layer: Layer, rank: int | None) -> str | None:
     """What `nn/obstacles.py` checks on each call of a container. Here Dynamo's guards keep it true."""
     x, out = value_of(layer.image), value_of(layer.node)
@@ -98,7 +107,7 @@ def why_not_values(layer: Layer, rank: int | None) -> str | None:
     for tensor in (x, *weights):
         if not private.is_plain_fake(tensor):
             return f"{layer.name} takes a {type(tensor).__name__}, which needs to see PyTorch's own operators"
-        if tensor.layout != torch.strided or (tensor.dim() == 1 and not tensor.is_contiguous()):
+        if tensor.layout != torch.strided or (tensor is not x and not lies_densely(tensor)):
             return f"{layer.name} takes a tensor that is not dense"
     if x.dim() not in ((3, 4, 5) if rank is None else (rank + 2,)) or x.numel() == 0:
         return f"the input of {layer.name} is not a batch of images, or is empty"
@@ -108,7 +117,10 @@ def why_not_values(layer: Layer, rank: int | None) -> str | None:
         return reason
     if x.numel() // x.size(1) > MOST_PIXELS:
         return "the batch has more than 2^30 pixels"
-    if layer.role != CONV and out.dtype != x.dtype:
+    if isinstance(layer.module, FrozenStandIn):
+        if reason := why_promoted(weights, x, outer_precision(layer.node.graph, x)):
+            return reason
+    elif layer.role != CONV and out.dtype != x.dtype:
         return f"autocast computes {layer.name} in {out.dtype}"
     if memory_format_of(out) is None:
         return f"the output of {layer.name} is neither contiguous nor channels-last"
@@ -142,8 +154,8 @@ def layer_of(node: Node, form: Form) -> Layer:
     (part,) = layer_parts([(layer.name, module)], GraphReader())
     layer.role = part.role
     if part.role == OTHER:
-        layer.reason = f"no kernel takes {layer.name}, a {form.kind.__name__}"
-    elif part.role == NORM and not (isinstance(module.momentum, int | float) and module.momentum >= 0):
+        layer.reason = LARGE_WEIGHT if "weight" in operands else f"no kernel takes {layer.name}"
+    elif layer.updated and not (isinstance(module.momentum, int | float) and module.momentum >= 0):
         layer.reason = f"{layer.name} has a momentum that is negative, or no number"
     else:
         layer.reason = part.reason or why_not_values(layer, form.rank)

@@ -9,19 +9,19 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from .. import private
+from ..nn.advice import LARGE_WEIGHT, NO_RELU
 from ..nn.chain import Chain
 from ..nn.known import CONV, NORM
-from ..nn.memo import segments_of
-from ..nn.runs import Run
 from ..nn.survey import CONVOLUTIONS
 from ..nn.taps import TappedRun
 from .blocks import DenseBlock
 from .channels import Order, inverse, is_consecutive, memory_format_of
 from .effects import Effects, is_opaque, why_not_graph
+from .frozen import join_frozen_norms
 from .fused import FusedChain, Result, run_as_operators
-from .layers import GraphReader, Layer, read_layers
+from .layers import Layer, read_layers
 from .nodes import function_name, value_of
-from .sequences import Member, find_sequences, runs_of
+from .sequences import Member, find_chains, layers_in
 from .tidy import tidy
 
 
@@ -37,11 +37,8 @@ class Rewriting:
 
     def refuse(self, node: Node, reason: str) -> None:
         self.reasons[node] = reason
-        self.refused.append(node)
-
-
-def layers_in(members: Sequence[Member]) -> list[Layer]:
-    return [layer for member in members for layer in (member.layers if isinstance(member, DenseBlock) else [member])]
+        if reason != LARGE_WEIGHT:
+            self.refused.append(node)
 
 
 def order_of(block: DenseBlock, node: Node) -> Order | None:
@@ -93,18 +90,12 @@ class Rewriter:
         self._obsolete: list[Node] = []
 
     def run(self) -> None:
-        found = []
-        for sequence in find_sequences(self._layers, self._effects):
-            by_module = {member.module: member for member in sequence}
-            for segment in segments_of(runs_of(sequence), GraphReader()):
-                runs = segment.runs if isinstance(segment, Chain) else [segment]
-                members = [by_module[part.module] for run in runs for part in run.parts]
-                convolutions = [layer.node for layer in layers_in(members) if layer.role == CONV]
-                if isinstance(segment, Run):
-                    self._rewriting.reasons |= dict.fromkeys(convolutions, segment.reason or "no run holds it")
-                elif convolutions:  # without one, Inductor fuses the layers with their neighbours
-                    found.append((segment, members))
-        self._effects.forget_writes([layer for _, members in found for layer in layers_in(members) if layer.in_place])
+        found = find_chains(self._layers, self._effects)
+        fused_layers = {layer for _, members in found for layer in layers_in(members)}
+        for layer in self._layers.values():
+            if layer.role == CONV and not layer.reason and layer not in fused_layers:
+                self._rewriting.reasons[layer.node] = NO_RELU
+        self._effects.forget_writes([layer for layer in fused_layers if layer.in_place])
         # The old nodes stay until the end, since the effects and the members speak of them.
         plans = [(members, *self._plan(chain, members)) for chain, members in found]
         for members, fused, operands, values in sorted(plans, key=lambda plan: self._first(plan[0])[0]):
@@ -183,6 +174,7 @@ def rewrite(module: GraphModule) -> Rewriting:
         for node in filter(convolves, graph.nodes):
             rewriting.refuse(node, reason)
         return rewriting
+    join_frozen_norms(graph)
     layers, unread = read_layers(graph)
     tidy(graph, layers)
     for node in graph.nodes:

@@ -1,11 +1,13 @@
 """Lines up the layers and blocks that feed one another, as a container would hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
 
-from ..nn.known import CONV, DROPOUT, RELU
+from ..nn.chain import Chain
+from ..nn.known import CONV, DROPOUT, PADDING, RELU
+from ..nn.memo import segments_of
 from ..nn.runs import Run, find_runs
 from ..nn.taps import TappedRun
 from .blocks import BlockFinder, DenseBlock
@@ -28,6 +30,10 @@ class LoneReLU(Run):
 @dataclass(frozen=True)
 class TappedLoneReLU(TappedRun, LoneReLU):
     pass
+
+
+def layers_in(members: Sequence[Member]) -> list[Layer]:
+    return [layer for member in members for layer in (member.layers if isinstance(member, DenseBlock) else [member])]
 
 
 def has_role(member: Member, role: str) -> bool:
@@ -107,3 +113,29 @@ def runs_of(members: list[Member]) -> list[Run]:
             kind = TappedLoneReLU if isinstance(last, LoneReLU) else TappedRun
             runs.append(kind(last.parts, last.reason, last.layers, member.name))
     return runs
+
+
+def find_chains(layers: Mapping[Node, Layer], effects: Effects) -> list[tuple[Chain, list[Member]]]:
+    """Those that gain from our kernels, each with its members."""
+    found = []
+    for sequence in find_sequences(layers, effects):
+        by_module = {member.module: member for member in sequence}
+        for segment in segments_of(runs_of(sequence), GraphReader()):
+            if isinstance(segment, Chain):
+                members = [by_module[part.module] for run in segment.runs for part in run.parts]
+                # Without a convolution, Inductor fuses the layers with their neighbours.
+                if any(layer.role == CONV for layer in layers_in(members)):
+                    found.append((segment, members))
+    substantial = [members for _, members in found if not only_convolves(members)]
+    inputs = {members[0].image for members in substantial}
+    results = {member.node for members in substantial for member in members}
+    # A bare convolution has nothing to be fused with. Beside another chain it at least saves a change of layout.
+    return [
+        (chain, members)
+        for chain, members in found
+        if not only_convolves(members) or members[-1].node in inputs or members[0].image in results
+    ]
+
+
+def only_convolves(members: list[Member]) -> bool:
+    return all(has_role(member, CONV) or has_role(member, PADDING) for member in members)

@@ -53,11 +53,9 @@ def follow_writes(graph: Graph, layers: dict[Node, Layer]) -> None:
 def refuse_uncertain(layers: dict[Node, Layer], effects: Effects) -> None:
     """A fused run writes no image, so it takes a layer that works in place only if nothing can tell."""
     for node, layer in layers.items():
-        if layer.reason:
-            continue
         if any(map(effects.is_reshaped, [node, *node.all_input_nodes])):
             layer.reason = f"a tensor of {layer.name} has its shape or strides changed in place"
-        elif layer.in_place:
+        elif layer.in_place and not layer.reason:
             maker = layers.get(layer.image)
             owns_it = maker is not None and maker.role != DROPOUT and not (maker.in_place and maker.reason)
             interrupted = effects.is_interrupted(effects.position[layer.image], effects.position[node])

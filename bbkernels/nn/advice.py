@@ -13,9 +13,15 @@ from .stock import why_not_stock
 
 NO_KERNEL = "nothing, short of changing the layer: no kernel takes it"
 NO_GAIN = "nothing: PyTorch serves it best"
+LARGE_WEIGHT = "reordering its large weight would cost more than fusing saves"
+NO_RELU = "it has no ReLU to be fused with, so fusing would only add passes over memory"
 IN_A_SEQUENCE = "put it with its BN and ReLU in a bbkernels.nn.FusedSequential, and call that whole"
 #: By a phrase of the reason. The first that matches counts.
 ADVICE = {
+    LARGE_WEIGHT: NO_GAIN,
+    NO_RELU: NO_GAIN,
+    "compiled as a whole": "call bbkernels.accelerate(model) before compiling it, or move the layers out of there",
+    "changed in place": "use the form of that method without the underscore",
     "could not be compiled": "mend what the error names; `python -m bbkernels info` shows the installation",
     "has a hook": "remove the hook, or move it to a block or a transition; FeatureExtractor gives feature maps",
     "has been replaced": "undo the patch while this model runs",
@@ -48,12 +54,12 @@ def why_outside(callers: Sequence[nn.Module], weight: Tensor) -> tuple[str, str]
     if isinstance(reason := Settings("it", conv, known(type(conv)), Reader()).form(), str):
         return reason, NO_KERNEL
     if weight.numel() >= TOO_MANY_WEIGHTS:
-        return "reordering its large weight would cost more than fusing saves", NO_GAIN
+        return LARGE_WEIGHT, NO_GAIN
     for container in callers[1:4]:
         if getattr(container, STANDS_FOR, None) and (patch := why_not_stock(type(container))):
             return patch, advice_for_run(patch)
     if any(map(would_change, callers[1:3])):
         return "its container is not one of ours", "call bbkernels.accelerate(model)"
     if len(callers) > 1 and known(type(callers[1])).kind in ("sequence", "single_run"):
-        return "it has no ReLU to be fused with, so fusing would only add passes over memory", NO_GAIN
+        return NO_RELU, NO_GAIN
     return "it is called by itself, outside a container that we fuse", IN_A_SEQUENCE

@@ -83,7 +83,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def uses_our_backend(module: nn.Module) -> bool:
     # By name, since importing the backend takes as long as importing the compiler.
-    return getattr(private.backend_of(module), "__module__", None) == "bbkernels.graph.backend"
+    return getattr(private.compiler_of(module), "__module__", None) == "bbkernels.graph.backend"
 
 
 def as_observed(model: nn.Module) -> tuple[nn.Module, bool]:

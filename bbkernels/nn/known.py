@@ -104,6 +104,7 @@ KNOWN = {
     "bbkernels.nn.dense.SequentialDenseBlock": Known("block", concatenates=True),
     "bbkernels.nn.dense.DenseLayer": replace(OUR_LAYER, calls=BOTTLENECK),
     "bbkernels.nn.dense.PlainLayer": replace(OUR_LAYER, calls=BOTTLENECK[:3]),
+    "bbkernels.graph.frozen.FrozenStandIn": FROZEN_NORM,
     "bbkernels.graph.blocks.BlockStandIn": Known("block"),
     "bbkernels.graph.blocks.LayerStandIn": Known("layer"),
     "torchvision.models.densenet._DenseBlock": replace(DENSE_BLOCK, becomes="DenseBlock"),
