@@ -89,7 +89,7 @@ def map_written_afterwards(m, x):
 
 
 def relu_seen_through_a_view(m, x):
-    y = m.a(x)
+    y = m.norm(m.a(x))
     view = y.flatten(1)
     return m.b(y.relu_()).relu(), view
 
@@ -146,7 +146,7 @@ def gradients_off_between(m, x):
 
 
 def relu_without_gradients(m, x):
-    y = m.a(x)
+    y = m.norm(m.a(x))
     with torch.no_grad():
         y.relu_()
     return m.b(y).relu()
