@@ -28,6 +28,7 @@ def chapter(results: Results) -> str:
         "Other shapes": tables.races(results, cases.UNTUNED),
         "Other networks": tables.races(results, cases.OTHER_NETWORKS),
         "Other ways in": tables.ways_in(results),
+        "LPIPS through the `torch.compile` backend": tables.lpips(results),
         "Tuning": tables.tuning(results),
         "First call": tables.first_call(results),
         "Ten times the pixels": tables.scaling(results),

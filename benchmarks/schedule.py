@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bbkernels.kernels.runtime.gpu import default_device, gpu_of
 
-from . import cases, checks, models, peers, primitives, sanitize, training, tuning
+from . import cases, checks, lpips_loss, models, peers, primitives, sanitize, training, tuning
 from .jobs import Job, Runner
 
 #: On an H100 a compiled DenseNet takes four minutes to build. With a minute for the race, that leaves four of nine
@@ -41,7 +41,7 @@ class Suite:
             [peers.peer(case) for case in cases.MORE_TUNED + cases.UNTUNED],
             [models.race("models", case, *beside) for case in cases.OTHER_NETWORKS],
             [peers.peer(case) for case in cases.OTHER_NETWORKS],
-            [job for case in cases.CHARTED for job in models.ways_in(case)],
+            [job for case in cases.CHARTED for job in models.ways_in(case)] + lpips_loss.jobs(),
             [primitives.job(name) for name in primitives.PRIMITIVES],
             [checks.tests("the other tests", "not core and not gpu and not compiled", processes=8)],
         ]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bbkernels.cli.measure import Case
 
-from . import cases, store
+from . import cases, lpips_loss, store
 from .models import WAYS_IN
 from .peers import PEER
 from .store import Row
@@ -129,6 +129,15 @@ def ways_in(results: Results) -> str:
     ways = [way for way in WAYS_IN if any(way in rows for rows in timed.values())]
     lines = [[case, *(ms(rows, way) for way in ("bbkernels", *ways))] for case, rows in timed.items()]
     return with_provenance(table(["case", "our class", *(titles[way] for way in ways)], lines), timed.values())
+
+
+def lpips(results: Results) -> str:
+    timed = {case: rows for case, rows in results.sections[lpips_loss.SECTION].items() if "bbkernels" in rows}
+    lines = [
+        [case, ms(rows, PEER), ms(rows, "bbkernels"), speed_up(rows, PEER), mib(rows, PEER), mib(rows, "bbkernels")]
+        for case, rows in timed.items()
+    ]
+    return with_provenance(table(["case", "peer", "ours", "vs peer", "peer MiB", "our MiB"], lines), timed.values())
 
 
 def wide(results: Results) -> str:

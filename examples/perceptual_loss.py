@@ -1,21 +1,21 @@
-"""Recovers a photo from noise by matching five feature maps of a frozen VGG-16."""
+"""Recovers a photo from noise by lowering its LPIPS distance. It needs `pip install lpips scikit-image`.
 
+The package is used as it is. Our kernels compute its VGG, and Inductor's the distance between the feature maps.
+"""
+
+import lpips
 import skimage.data
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-import bbkernels
 
-LAYERS = ["3", "8", "15", "22", "29"]  # the last ReLU of each stage
-
-
-def recover(features: nn.Module, photo: Tensor, steps: int) -> list[float]:
-    extractor = bbkernels.FeatureExtractor(features.eval().requires_grad_(False), LAYERS)
-    targets, image = extractor(photo), torch.randn_like(photo).requires_grad_()
-    optimizer, losses = torch.optim.Adam([image], 0.1), []
+def recover(distance: nn.Module, photo: Tensor, steps: int) -> list[float]:
+    compiled = torch.compile(distance.eval().requires_grad_(False), backend="bbkernels")
+    image = (0.1 * torch.randn_like(photo)).requires_grad_()
+    optimizer = torch.optim.Adam([image], 0.05)
+    losses = []
     for _ in range(steps):
-        loss = sum(F.mse_loss(feature, targets[name]) for name, feature in extractor(image).items())
+        loss = compiled(image, photo).mean()
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -25,8 +25,6 @@ def recover(features: nn.Module, photo: Tensor, steps: int) -> list[float]:
 
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    cat = torch.tensor(skimage.data.chelsea(), device=device).permute(2, 0, 1)[None] / 64 - 2
-    history = recover(
-        bbkernels.VGG16(weights="timm/vgg16.tv_in1k").features.to(device), cat, 200 if device == "cuda" else 10
-    )
-    print(f"The loss fell from {history[0]:.1f} to {history[-1]:.1f}")
+    cat = torch.tensor(skimage.data.chelsea(), device=device).permute(2, 0, 1)[None] / 127.5 - 1
+    history = recover(lpips.LPIPS(net="vgg").to(device), cat, 200 if device == "cuda" else 10)
+    print(f"The distance fell from {history[0]:.3f} to {history[-1]:.3f}")

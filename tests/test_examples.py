@@ -36,10 +36,13 @@ def test_the_loss_falls_as_it_does_in_plain_pytorch(tmp_path):
     assert (tmp_path / "plot.png").stat().st_size > 0
 
 
-def test_perceptual_loss():
-    widths = [layer for stage in ([8] * 2, [8] * 2, [8] * 3, [8] * 3, [8] * 3) for layer in (*stage, "M")]
-    losses = example("perceptual_loss")["recover"](bbkernels.make_layers(widths).to(DEVICE), randn(1, 3, 16, 16), 5)
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_inductor")
+def test_perceptual_loss(rewritings):
+    distance = pytest.importorskip("lpips").LPIPS(net="vgg", pnet_rand=True, verbose=False).to(DEVICE)
+    losses = example("perceptual_loss")["recover"](distance, randn(1, 3, 16, 16).tanh(), 2)
     assert losses[-1] < losses[0]
+    assert [len(rewriting.chains) for rewriting in rewritings] == [2]
 
 
 def test_dense_evaluation_averages_over_positions_flips_and_scales(monkeypatch):
