@@ -203,7 +203,7 @@ def is_mutating_operator(target: Any) -> bool:
 
 def versions_kept(tensors: list[torch.Tensor]) -> AbstractContextManager[Any]:
     """Within it, autograd does not count the writes to these tensors."""
-    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+    return torch.autograd._unsafe_preserve_version_counter(tuple(t for t in tensors if not t.is_inference()))
 
 
 def size_when_compiled(size: Any) -> int:

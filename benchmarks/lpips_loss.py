@@ -96,6 +96,9 @@ def count(contender: str, batch: int, size: int) -> dict[str, Counter[str]]:
             operator = str(getattr(node.node, "op_overload", ""))
             is_launch = operator.startswith("aten.") or not node.is_extern()
             if is_launch and (moved := node.get_read_write_buffers_sizes()):
+                if "convolution_backward" in operator:  # it is given its input, but reads that only for the weights
+                    unread = node.node.inputs[1]
+                    moved -= int(unread.get_numel()) * unread.get_dtype().itemsize
                 name = "cuDNN" if "convolution" in operator else "Inductor's kernels"
                 work[name].update(launches=1, dram_bytes=moved)
         return nodes

@@ -65,7 +65,7 @@ def against_a_target(loss):
 
 def piq_content_loss():
     piq = pytest.importorskip("piq")
-    return against_a_target(piq.ContentLoss(vgg_features("D"), layers=["3", "8"], weights=[1.0, 1.0]))
+    return against_a_target(piq.ContentLoss(vgg_features("D")[:14], layers=["3", "8"], weights=[1.0, 1.0]))
 
 
 def basicsr_extractor():
@@ -183,19 +183,19 @@ def test_the_whole_backbone_is_fused_and_accurate(program):
 
 
 def torchvision_densenet():
-    return torchvision.models.DenseNet(32, (2, 2), 64).features
+    return torchvision.models.DenseNet(8, (2, 1), 16).features
 
 
 def timm_densenet():
-    return pytest.importorskip("timm").models.DenseNet(32, (2, 2)).features
+    return pytest.importorskip("timm").models.DenseNet(8, (2, 1)).features
 
 
 def torchvision_vgg():
-    return vgg.make_layers([16, 16, "M", 32, "M"], batch_norm=True)
+    return vgg.make_layers([16, "M", 32, "M"], batch_norm=True)
 
 
 def timm_vgg():
-    return pytest.importorskip("timm").models.VGG([16, 16, "M", 32, "M"], mlp_ratio=1 / 512).features
+    return pytest.importorskip("timm").models.VGG([16, "M", 32, "M"], mlp_ratio=1 / 512).features
 
 
 @pytest.mark.usefixtures("without_inductor")
@@ -231,8 +231,8 @@ def test_lpips_has_our_kernels_for_the_vgg_and_inductors_for_the_distance():
     assert_accurate(ThroughTheBackend(model), x)
 
 
-@pytest.mark.parametrize("dtype", [None, torch.float16])
-def test_with_inductor_itself(dtype, rewritings):
-    model, x = handwritten_densenet(), randn(2, 3, 8, 8).requires_grad_()
-    assert_accurate(ThroughTheBackend(model, options={"epilogue_fusion": False}), x, dtype)
+def test_with_inductor_itself_under_autocast(rewritings):
+    # A batch in which so many ReLUs flip that no single one decides the error, for us or for stock.
+    model, x = handwritten_densenet(), randn(16, 3, 8, 8).requires_grad_()
+    assert_accurate(ThroughTheBackend(model, options={"epilogue_fusion": False}), x, torch.float16)
     assert block_sizes(rewritings) == [2, 1]

@@ -93,6 +93,16 @@ def test_the_faster_candidate_serves_from_then_on_in_both_passes(table):
 
 
 @compiled
+@pytest.mark.slow
+def test_a_model_that_our_backend_compiles_is_tuned_through_its_graph(table, without_inductor):
+    fused, x = small()
+    model = torch.compile(nn.Sequential(*fused[:3]), backend="bbkernels")
+    assert launches(model, x) == (8, 8)
+    report = tune(model, x)
+    assert launches(model, x) == (1, 1) and report.after_ms < report.before_ms
+
+
+@compiled
 def test_without_gradients_only_the_forward_pass_is_tuned_and_a_later_call_goes_on(table):
     model, x = small()
     with torch.no_grad():

@@ -31,10 +31,10 @@ def compile_graph(
         return private.compile_with_inductor(module, example_inputs, mode, options)
 
     rewriting = rewrite(module)
-    refusals = [
-        (name_of(node), rewriting.reasons[node], any(is_gpu(tensor.device) for tensor in tensors_of(node)))
-        for node in rewriting.refused
-    ]
+    refusals: dict[str, tuple[str, str, bool]] = {}  # the first for each reason
+    for node in rewriting.refused:
+        on_gpu = any(is_gpu(tensor.device) for tensor in tensors_of(node))
+        refusals.setdefault(rewriting.reasons[node], (name_of(node), rewriting.reasons[node], on_gpu))
     observed = ObservedRun(module, rewriting)  # before Inductor changes the graph
     compiled = private.compile_with_inductor(module, example_inputs, mode, options)
 
@@ -42,7 +42,7 @@ def compile_graph(
         if (observer := dispatch.observer.get()) is not None:
             return observed(observer, inputs)
         # Here and not above, so that strict mode raises its own error, and holds for a graph compiled before.
-        for refusal in refusals:
+        for refusal in refusals.values():
             refuse(*refusal)
         return compiled(*inputs)
 

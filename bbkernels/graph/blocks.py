@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from .. import private
 from ..nn.known import CONV, NORM
@@ -17,7 +18,7 @@ from ..nn.runs import LAYER_PATTERNS, dense_layer
 from .channels import Order, is_consecutive, memory_format_of
 from .effects import Effects, is_opaque
 from .layers import GraphReader, Layer
-from .nodes import module_name, value_of
+from .nodes import is_on_a_stream, module_name, value_of
 
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 LONGEST_LAYER = max(map(len, LAYER_PATTERNS)) + 2  # with a padding before each convolution
@@ -39,6 +40,8 @@ def joined_by(node: Node) -> list[Node]:
     tensors, axis = arguments.get("tensors"), arguments.get("dim", arguments.get("axis", 0))
     out = value_of(node)
     if "out" in arguments or not isinstance(tensors, list | tuple) or not private.is_plain_fake(out):
+        return []
+    if has_free_unbacked_symbols(out) or is_on_a_stream(node):
         return []
     along_channels = isinstance(axis, int) and out.dim() > 2 and axis % out.dim() == 1
     return list(tensors) if along_channels and memory_format_of(out) is not None else []

@@ -8,6 +8,8 @@ from torch.fx import Graph, Node
 
 from .nodes import function_name, value_of
 
+PER_CHANNEL = (1, -1, 1, 1)
+
 
 class FrozenStandIn(nn.Module):
     """`nn/known.py` lists it."""
@@ -22,7 +24,6 @@ def frozen_batch_norm(
     return input * scale + shift
 
 
-PER_CHANNEL = (1, -1, 1, 1)
 #: A call is a target and its arguments. A string among those names an argument of `frozen_batch_norm`.
 SCALE = (
     operator.mul,

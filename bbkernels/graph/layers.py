@@ -19,9 +19,10 @@ from ..nn.runs import layer_parts
 from .channels import memory_format_of
 from .forms import FORMS, Form
 from .frozen import FrozenStandIn
-from .nodes import function_name, name_of, value_of
+from .nodes import function_name, is_on_a_stream, name_of, value_of
 
 Module = TypeVar("Module", bound=nn.Module)
+SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -82,16 +83,13 @@ def constant(argument: Any) -> Any:
     if not isinstance(argument, Node):
         return argument
     value = value_of(argument)
-    if value is None or has_free_unbacked_symbols(value if isinstance(value, SYMBOLIC) else 0):
+    if value is None or (isinstance(value, SYMBOLIC) and has_free_unbacked_symbols(value)):
         raise NotConstant
     if isinstance(value, Tensor):
         return argument
     if isinstance(value, torch.SymInt) and not is_concrete_int(value):
         raise NotConstant  # a guard on it would compile the graph again for every size
     return guard_scalar(value)
-
-
-SYMBOLIC = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def outer_precision(graph: Graph, x: Tensor) -> Precision:
@@ -111,6 +109,8 @@ def why_not_values(layer: Layer, rank: int | None) -> str | None:
             return f"{layer.name} takes a tensor that is not dense"
     if x.dim() not in ((3, 4, 5) if rank is None else (rank + 2,)) or x.numel() == 0:
         return f"the input of {layer.name} is not a batch of images, or is empty"
+    if is_on_a_stream(layer.node):
+        return f"{layer.name} runs on a stream that is chosen inside the graph"
     if any(weight.device != x.device for weight in weights):
         return f"{layer.name} has a weight on another device than the input"
     if reason := why_no_kernels(x.device, out.dtype) or why_no_kernels(x.device, x.dtype):

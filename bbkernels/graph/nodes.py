@@ -4,11 +4,13 @@ import re
 from collections.abc import Hashable, Iterable
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.fx import Node
 
 from .. import private
+from ..nn.known import layer_base
+
+CONTAINERS = (nn.Module, nn.Sequential, nn.ModuleList, nn.ModuleDict)
 
 
 def value_of(node: Node) -> Any:
@@ -24,6 +26,11 @@ def memory_of(nodes: Iterable[Node]) -> set[Hashable]:
     """A key for each storage that their values lie in. Views of one tensor have the same."""
     tensors = [tensor for node in nodes for tensor in tensors_of(node)]
     return {tensor.untyped_storage() if private.has_storage(tensor) else id(tensor) for tensor in tensors}
+
+
+def is_on_a_stream(node: Node) -> bool:
+    """Whether the program chose a stream for it. Dynamo notes that on the node, and adds none that switches."""
+    return "stream" in node.meta.get("custom", {})
 
 
 def function_name(node: Node) -> str:
@@ -44,15 +51,17 @@ def module_name(node: Node) -> str:
     return ".".join(word for word in words if word not in (private.CHILD_REGISTRY, private.COMPILED_CHILD))
 
 
+def is_layer(kind: Any) -> bool:
+    if not isinstance(kind, type):
+        return False
+    of_pytorch = [base for base in kind.__mro__ if base.__module__.startswith("torch.nn.") and base not in CONTAINERS]
+    return bool(of_pytorch or layer_base(kind))
+
+
 def name_of(node: Node) -> str:
     """The layer of PyTorch's that made the call, or else the function after the module that called it."""
     kinds = [kind for _, kind in node.meta.get("nn_module_stack", {}).values()]
     module = module_name(node)
-    bases = getattr(kinds[-1], "__mro__", ()) if kinds else ()
-    in_layer = any(base.__module__.startswith("torch.nn.") and base not in CONTAINERS for base in bases)
-    if in_layer and module:
+    if module and is_layer(kinds[-1]):
         return module
     return f"{module}.{function_name(node)}()".lstrip(".")
-
-
-CONTAINERS = (torch.nn.Module, torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ModuleDict)

@@ -25,7 +25,9 @@ from ..ops import library
 from ..ops.cache import facts_of
 from ..ops.program import Signature
 from .nodes import function_name, module_name, name_of, value_of
-from .rewrite import Rewriting, convolutions_within
+from .rewrite import Rewriting, convolutions_within, why_inside
+
+CONTAINER_OP = torch.ops.bbkernels.chain.default
 
 
 @dataclass(frozen=True)
@@ -117,16 +119,13 @@ class ObservedRun:
         self.chains = {copies[node]: fused for node, fused in rewriting.chains.items()}
         self.places = {}
         for node, copy in copies.items():
-            reason = rewriting.reasons.get(node, f"it is inside {function_name(node)}, which is compiled as a whole")
+            reason = rewriting.reasons.get(node, why_inside(node))
             name = module_name(node) if node.target is CONTAINER_OP else name_of(node)
             self.places[copy] = Place(name, reason, sum(map(flops_when_compiled, convolutions_within(module, node))))
             copy.meta = {}
 
     def __call__(self, observer: Observer, inputs: Sequence[Any]) -> Any:
         return ObservedInterpreter(self, observer).run(*inputs)
-
-
-CONTAINER_OP = torch.ops.bbkernels.chain.default
 
 
 class ObservedInterpreter(Interpreter):

@@ -166,6 +166,10 @@ def convolves(node: Node) -> bool:
     return function_name(node) in CONVOLUTIONS
 
 
+def why_inside(node: Node) -> str:
+    return f"it is inside {function_name(node)}, which is compiled as a whole"
+
+
 def rewrite(module: GraphModule) -> Rewriting:
     """Changes the graph in place."""
     rewriting = Rewriting()
@@ -181,9 +185,9 @@ def rewrite(module: GraphModule) -> Rewriting:
         if convolves(node) and (reason := layers[node].reason if node in layers else unread.get(node)):
             rewriting.refuse(node, reason)
         elif convolves(node) and node not in layers:
-            rewriting.reasons[node] = f"no kernel takes {function_name(node)}"
+            rewriting.reasons[node] = f"it is a call of {function_name(node)}, which the backend does not fuse"
         elif convolutions_within(module, node):
-            rewriting.refuse(node, f"it is inside {function_name(node)}, which is compiled as a whole")
+            rewriting.refuse(node, why_inside(node))
     Rewriter(module, layers, rewriting).run()
     graph.lint()
     module.recompile()
@@ -191,7 +195,12 @@ def rewrite(module: GraphModule) -> Rewriting:
 
 
 def convolutions_within(module: GraphModule, node: Node) -> list[Node]:
-    """Those in the graphs that it takes, as a checkpoint does."""
-    attributes = [getattr(module, str(taken.target), None) for taken in node.all_input_nodes if taken.op == "get_attr"]
-    inner = [inner for found in attributes if isinstance(found, GraphModule) for inner in found.modules()]
-    return [each for part in inner if isinstance(part, GraphModule) for each in part.graph.nodes if convolves(each)]
+    """Those of a graph that it takes, as a checkpoint does. Of several, such as a forward and a backward, the first."""
+    for taken in node.all_input_nodes:
+        inner = getattr(module, str(taken.target), None) if taken.op == "get_attr" else None
+        if isinstance(inner, GraphModule):
+            found = list(filter(convolves, inner.graph.nodes))
+            found += [deeper for each in inner.graph.nodes for deeper in convolutions_within(inner, each)]
+            if found:
+                return found
+    return []

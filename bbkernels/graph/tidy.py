@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from ..nn.known import DROPOUT
+from .blocks import joined_by
 from .effects import Effects
 from .layers import Layer
 from .nodes import value_of
@@ -65,10 +66,12 @@ def refuse_uncertain(layers: dict[Node, Layer], effects: Effects) -> None:
 
 def drop_unused(graph: Graph, layers: dict[Node, Layer]) -> None:
     """Inductor would skip the layers after the last feature map that is used, but it cannot look into a chain."""
-    for node, layer in reversed(list(layers.items())):
-        if not node.users and not layer.updated and not layer.reason and layer.role != DROPOUT:
+    for node in reversed(graph.nodes):
+        layer = layers.get(node)
+        only_computes = layer is not None and not (layer.updated or layer.reason or layer.role == DROPOUT)
+        if not node.users and (only_computes or joined_by(node)):
             graph.erase_node(node)
-            del layers[node]
+            layers.pop(node, None)
 
 
 def tidy(graph: Graph, layers: dict[Node, Layer]) -> None:

@@ -21,6 +21,7 @@ ADVICE = {
     LARGE_WEIGHT: NO_GAIN,
     NO_RELU: NO_GAIN,
     "compiled as a whole": "call bbkernels.accelerate(model) before compiling it, or move the layers out of there",
+    "the backend does not fuse": NO_KERNEL,
     "changed in place": "use the form of that method without the underscore",
     "could not be compiled": "mend what the error names; `python -m bbkernels info` shows the installation",
     "has a hook": "remove the hook, or move it to a block or a transition; FeatureExtractor gives feature maps",

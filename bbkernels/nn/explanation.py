@@ -3,7 +3,7 @@
 import textwrap
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -86,14 +86,14 @@ def uses_our_backend(module: nn.Module) -> bool:
     return getattr(private.compiler_of(module), "__module__", None) == "bbkernels.graph.backend"
 
 
-def as_observed(model: nn.Module) -> tuple[nn.Module, bool]:
-    """What to call for an observer to follow, and whether our backend compiles some of it. If not, nothing may be."""
+def as_observed(model: nn.Module) -> tuple[nn.Module, Literal["default", "force_eager"]]:
+    """What to call for an observer to follow, and the compiler's stance. Only our backend's graphs can be followed."""
     inner = unwrapped(model)
     while model is not inner:
         if hasattr(model, private.COMPILED_CHILD) and uses_our_backend(model):
-            return private.compiled_like(model, inner), True
+            return private.compiled_like(model, inner), "default"
         (model,) = model.children()
-    return inner, any(map(uses_our_backend, inner.modules()))
+    return inner, "default" if any(map(uses_our_backend, inner.modules())) else "force_eager"
 
 
 def graph_survey(model: nn.Module) -> Survey:
@@ -122,17 +122,16 @@ def explain(model: nn.Module, /, *inputs: Any, **keywords: Any) -> Explanation:
     if private.WHY_UNSUPPORTED or current_mode() == "off":
         reason = private.WHY_UNSUPPORTED or "fusion is off"
         return Explanation((Row("(model)", type(model).__name__, (), reason),))
-    called, compiles = as_observed(model)
+    called, stance = as_observed(model)
     model = unwrapped(model)
 
     def survey_a_call() -> Survey:
-        survey = graph_survey(model) if compiles else Survey(model)
+        survey = Survey(model) if stance == "force_eager" else graph_survey(model)
         with dispatch.observed_by(survey), survey:
             called(*inputs, **keywords)
         return survey
 
-    stance = torch.compiler.set_stance("default" if compiles else "force_eager")
-    with stance, state_restored(model, [*inputs, *keywords.values()]), fusion("auto"):
+    with state_restored(model, [*inputs, *keywords.values()]), fusion("auto"), torch.compiler.set_stance(stance):
         if any(map(is_lazy, [*model.parameters(), *model.buffers()])):
             survey_a_call()  # lazy modules fall back on their first call only
         return Explanation(tuple(survey_a_call().rows))

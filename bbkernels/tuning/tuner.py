@@ -13,7 +13,7 @@ from ..kernels import collectives, tuning_file
 from ..kernels.chip import interpreting
 from ..kernels.runtime.gpu import Gpu, gpu_of
 from ..mode import current_mode, fusion
-from ..nn.explanation import unwrapped
+from ..nn.explanation import as_observed, unwrapped
 from ..nn.restoring import state_restored
 from ..ops.cache import forget_programs
 from ..ops.op import Op
@@ -33,7 +33,8 @@ def tune(
     inputs and the random generators are left as they were.
 
     Args:
-        model: a module with fused layers. A compiled or parallel one is called without its wrapper. Its hooks do run.
+        model: a module with fused layers. A parallel one is called without its wrapper, and so is one that is
+            compiled, unless by our backend. Its hooks do run.
         *inputs: its positional arguments. Their sizes and types matter, and their values do not.
         seconds: when to stop. Timing the whole model, and a compilation that is under way, are always finished.
         retune: also time the classes of problem that are tuned already.
@@ -50,14 +51,15 @@ def tune(
         raise ValueError(f"tune needs a positive number of seconds, but got {seconds}")
     if private.WHY_UNSUPPORTED or current_mode() == "off":
         raise RuntimeError(f"There is nothing to tune: {private.WHY_UNSUPPORTED or 'fusion is off'}")
+    called, stance = as_observed(model)
     model, given = unwrapped(model), tensors_in((inputs, keywords))
     gpu = _gpu_for([*given, *model.parameters()])
     tuning_file.save(gpu.name, {})  # a folder that cannot be written is better found now
 
     forget_programs()  # they may be older than choices that another process has saved
     try:
-        with state_restored(model, given), torch.compiler.set_stance("force_eager"):
-            step = Step(model, inputs, keywords)
+        with state_restored(model, given), torch.compiler.set_stance(stance):
+            step = Step(called, inputs, keywords)
             if any(map(is_lazy, [*model.parameters(), *model.buffers()])):
                 with fusion("off"):
                     step()  # lazy modules are fused from their second call on
@@ -85,7 +87,7 @@ def _ops(step: Step, gpu: Gpu) -> dict[Op, list[torch.Tensor]]:
 
 def _eager_milliseconds(step: Step, gpu: Gpu) -> float | None:
     try:
-        with fusion("off"):
+        with fusion("off"), torch.compiler.set_stance("force_eager"):
             return step.milliseconds(gpu)
     except torch.OutOfMemoryError:  # it needs several times our memory
         return None
