@@ -9,7 +9,7 @@ from torch.backends import cudnn
 
 from . import filters, functional
 from .builder import Builder
-from .chip import Chip
+from .chip import Chip, interpreting
 from .composite import NO_OPTIONS
 from .geometry import ONE_PIXEL, Window
 from .operands import IDENTITY, Activation, Filter, GradientSink, Sink, Unpooled, channels_last_strides
@@ -39,8 +39,9 @@ def cudnn_conv(x: Tensor, weight: Tensor, window: Window, groups: int) -> Tensor
 
 
 def cudnn_conv_relu(x: Tensor, weight: Tensor, bias: Tensor | None, window: Window) -> Tensor:
-    if cudnn.deterministic or torch.are_deterministic_algorithms_enabled() or not cudnn.enabled:
-        return functional.convolve(x, weight, bias, window, 1).relu_()  # the fused call ignores these settings
+    # The fused call ignores these settings, and takes no CPU tensors outside the simulator.
+    if cudnn.deterministic or torch.are_deterministic_algorithms_enabled() or not cudnn.enabled or interpreting():
+        return functional.convolve(x, weight, bias, window, 1).relu_()
     return torch.cudnn_convolution_relu(x, weight, bias, window.stride, window.padding, window.dilation, 1)
 
 
