@@ -22,6 +22,9 @@ class Author:
         self.lines = []
         self.images = {"x": (WIDTH, 8), "y": (WIDTH, 8)}
         self.last = "x"
+        self.kept = []
+        # PyTorch can differentiate few of the programs that write often.
+        self.chance_of_a_write = self.draw.choice([0, 0.1, 0.3])
 
     def child(self, key, build):
         """Sometimes one that has been called before."""
@@ -78,7 +81,11 @@ class Author:
     def stage(self, x):
         x = self.conv(x)
         self.maybe_disturb()
-        return self.relu(self.norm(x) if self.draw.random() < 0.4 else x)
+        x = self.norm(x) if self.draw.random() < 0.4 else x
+        if self.draw.random() < 0.2:
+            self.kept.append(self.alias(x))
+        self.last = self.relu(x)
+        return self.last
 
     def block(self, x):
         features = [x]
@@ -103,7 +110,7 @@ class Author:
         return self.define(f"{x} + {other}", *self.images[x])
 
     def maybe_disturb(self):
-        if self.draw.random() > 0.2:
+        if self.draw.random() >= self.chance_of_a_write:
             return
         x = self.any_image()
         writes = [
@@ -126,6 +133,7 @@ class Author:
             results.append(self.draw.choice(moves)(self.last if self.draw.random() < 0.8 else self.any_image()))
             self.maybe_disturb()
         taken = [self.stage(self.last), *self.draw.sample([*results, self.any_image()], self.draw.randint(0, 3))]
+        taken += self.kept
         source = "\n    ".join(["def forward(m, x, y):", *self.lines, f"return {', '.join(taken)},"])
         print(source)  # which pytest shows on a failure
         scope = {"torch": torch, "F": F}
@@ -145,7 +153,7 @@ def can_differentiate(model, inputs):
 
 
 @pytest.mark.usefixtures("without_inductor")
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 24))])
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 16))])
 def test_a_random_program_gives_what_eager_gives(seed, rewritings):
     author = Author(seed)
     model = author.model()

@@ -13,12 +13,6 @@ from .nodes import value_of
 CONVERSIONS = ("contiguous", "to", "type", "type_as", "float", "half", "bfloat16", "cuda", "cpu")
 
 
-def bypass(node: Node, image: Node, layers: dict[Node, Layer]) -> None:
-    redirect(list(node.users), node, image, layers)
-    node.graph.erase_node(node)
-    layers.pop(node, None)
-
-
 def redirect(users: list[Node], old: Node, new: Node, layers: dict[Node, Layer]) -> None:
     for user in users:
         user.replace_input_with(old, new)
@@ -27,19 +21,30 @@ def redirect(users: list[Node], old: Node, new: Node, layers: dict[Node, Layer])
             layer.operands = {name: new if node is old else node for name, node in layer.operands.items()}
 
 
+def input_of(node: Node) -> Node:
+    image = node.args[0] if node.args else node.kwargs["input"]
+    assert isinstance(image, Node)
+    return image
+
+
+def is_identity(node: Node, layer: Layer | None, effects: Effects) -> bool:
+    is_off = layer is not None and layer.role == DROPOUT and not (layer.module.training and layer.module.p)
+    if not is_off and not (node.op == "call_method" and node.target in CONVERSIONS):
+        return False
+    image = input_of(node)
+    if isinstance(value_of(node), Tensor) and value_of(node) is value_of(image):
+        return True
+    # Dynamo may take such a dropout for a copy, and then the effects do not know that the two are one tensor.
+    return is_off and not effects.is_written_later(node) and not effects.is_written(image, effects.position[node])
+
+
 def drop_identities(graph: Graph, layers: dict[Node, Layer]) -> None:
     """A conversion that has nothing to do, or a dropout that is off, would part the layers around it."""
     effects = Effects(graph, layers)
-    for node in list(graph.nodes):
-        layer = layers.get(node)
-        is_off = layer is not None and layer.role == DROPOUT and not (layer.module.training and layer.module.p)
-        if not is_off and not (node.op == "call_method" and node.target in CONVERSIONS):
-            continue
-        image = layer.image if layer else node.all_input_nodes[0]
-        if isinstance(value_of(node), Tensor) and value_of(node) is value_of(image):
-            bypass(node, image, layers)
-        elif is_off and not effects.is_written_later(node) and not effects.is_written(image, effects.position[node]):
-            bypass(node, image, layers)  # Dynamo takes this dropout for a copy
+    for node in [node for node in graph.nodes if is_identity(node, layers.get(node), effects)]:
+        redirect(list(node.users), node, input_of(node), layers)
+        graph.erase_node(node)
+        layers.pop(node, None)
 
 
 def follow_writes(graph: Graph, layers: dict[Node, Layer]) -> None:
