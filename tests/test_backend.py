@@ -261,6 +261,7 @@ def test_dynamic_sizes_compile_once_and_a_new_setting_is_obeyed(rewritings):
     assert_like_eager(model, image(), call=call)
 
 
+@pytest.mark.slow
 def test_a_graph_break_and_our_own_container(rewritings):
     def forward(m, x):
         x = m.b(m.ours(x)).relu()

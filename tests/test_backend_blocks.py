@@ -66,7 +66,7 @@ def features_taken(m, x):
 @pytest.mark.parametrize(
     "forward",
     [
-        pytest.param(growing_list, marks=slow),  # torchvision's, below, is one
+        growing_list,
         running_tensor,
         pytest.param(new_first, marks=slow),
         new_first_in_a_list,
@@ -113,6 +113,7 @@ def test_dropout_in_a_layer_is_fused(rewritings):
     torch.testing.assert_close(new, 2 * whole * kept, atol=1e-4, rtol=1e-4)
 
 
+@slow
 def test_torchvisions_densenet_has_the_launches_that_accelerate_gives_it():
     model, x = trained(DenseNet(8, (2, 1), 16).features), randn(2, 3, 16, 16)
     launches = []
