@@ -86,7 +86,7 @@ def jobs() -> list[Job]:
 
 
 def count(contender: str, batch: int, size: int) -> dict[str, Counter[str]]:
-    """Launches and bytes, by who does the work. Inductor's are those of its schedule for this CPU."""
+    """Launches and bytes, by who does the work. Inductor's are those of its schedule for the CPU."""
     from torch._inductor import config  # noqa: PLC0415 - it takes seconds to import
 
     work: dict[str, Counter[str]] = {name: Counter() for name in ("our kernels", "cuDNN", "Inductor's kernels")}
@@ -123,6 +123,7 @@ def main() -> None:
     options = parser.parse_args()
     settings = Settings(options.chip, options.processors)
     os.environ.update(settings.environment())
+    torch.set_num_threads(1)  # Inductor's schedule depends on it
     print(
         f"LPIPS on a {settings.name}: counts for a step of {options.batch} at {options.size}x{options.size}, not times"
     )

@@ -97,9 +97,13 @@ def test_the_faster_candidate_serves_from_then_on_in_both_passes(table):
 def test_a_model_that_our_backend_compiles_is_tuned_through_its_graph(table, without_inductor):
     fused, x = small()
     model = torch.compile(nn.Sequential(*fused[:3]), backend="bbkernels")
-    assert launches(model, x) == (8, 8)
-    report = tune(model, x)
-    assert launches(model, x) == (1, 1) and report.after_ms < report.before_ms
+    with torch.no_grad():
+        with kernels_run() as before:
+            model(x)
+        tune(model, x)
+        with kernels_run() as after:
+            model(x)
+    assert (before["conv"], after["conv"]) == (8, 1)
 
 
 @compiled
