@@ -1,4 +1,4 @@
-"""Counts each kernel's work in the simulator, at 224x224 in bf16. It needs no GPU. A count is not a time.
+"""Counts each kernel's work in the simulator, at 224x224 in 16 bits. It needs no GPU. A count is not a time.
 
 By default it gives the cost of one more image, from the difference between two small batches, so that most work which
 depends only on the weights drops out.
@@ -22,6 +22,7 @@ from bbkernels.kernels.chip import Chip
 from bbkernels.kernels.problems import GroupingProblem
 from bbkernels.kernels.runtime.gpu import gpu_of
 from simulator.counted import COUNTERS, Counted
+from simulator.library_calls import OperatorCounter
 from simulator.settings import Settings, add_chip_options
 
 CPU = torch.device("cpu")
@@ -58,6 +59,14 @@ def by_kernel(work: Sequence[Counted]) -> dict[str, Tally]:
 def count_step(workload: Workload) -> dict[str, Tally]:
     gpu: Any = gpu_of(CPU)  # a SimulatedGpu, whose module must not import Triton before the settings are made
     with bbkernels.fusion("strict"), gpu.counting() as work:
+        workload.step()
+    return by_kernel(work)
+
+
+def count_eager_step(workload: Workload) -> dict[str, Tally]:
+    """Each operator is charged the least that it could move: one pass over its operands and results."""
+    work: list[Counted] = []
+    with bbkernels.fusion("off"), OperatorCounter(work):
         workload.step()
     return by_kernel(work)
 
@@ -124,6 +133,7 @@ def main() -> None:
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object instead of a table")
     parser.add_argument("--leanest", action="store_true", help="take the candidates that move the fewest bytes")
+    parser.add_argument("--eager", action="store_true", help="count PyTorch's operators instead, in DRAM bytes only")
     options = parser.parse_args()
     options.size = options.size or (32 if options.model == CIFAR_MODEL else 224)
     settings = Settings(options.chip, options.processors or (None if options.batch else FEW_PROCESSORS))
@@ -133,14 +143,17 @@ def main() -> None:
 
     def count(batch: int) -> dict[str, Tally]:
         model = bbkernels.DenseNet(12, (16, 16, 16), 24, stem="cifar") if options.model == CIFAR_MODEL else None
-        return count_step(Workload(Case(options.model, options.task, batch, options.size, options.size), CPU, model))
+        case = Case(
+            options.model, options.task, batch, options.size, options.size, "bf16" if options.chip >= 80 else "fp16"
+        )
+        return (count_eager_step if options.eager else count_step)(Workload(case, CPU, model))
 
     try:
         tallies = count(options.batch) if options.batch else one_more_image(count(FEW), count(MANY))
     except (RuntimeError, ValueError) as error:
         parser.exit(2, f"error: {error}\n")
     if options.json:
-        asked = {key: getattr(options, key) for key in ("model", "task", "batch", "size", "chip", "leanest")}
+        asked = {key: getattr(options, key) for key in ("model", "task", "batch", "size", "chip", "leanest", "eager")}
         print(json.dumps(asked | {"processors": settings.chip.processors} | as_json(tallies), indent=1))
     else:
         per = f"a step of {options.batch}" if options.batch else "one more image"

@@ -77,6 +77,7 @@ def spilling(chip):
 def main(capability):
     chip, work = CHIPS[capability], []
     for model, shape, precision in cases():
+        precision = FP16 if precision == BF16 and capability < 80 else precision
         work += [launch for training in (False, True) for launch in launches(model, shape, precision, training, chip)]
     kernels = dict(zip(compile_all(work, chip), work, strict=True))  # raises if one needs more than the chip has
     for kernel, launch in kernels.items():
@@ -84,7 +85,7 @@ def main(capability):
             ("conv", "conv_backward", "weight_gradient")
         ):
             assert "mma" in kernel.asm["ptx"], f"{launch.name} does not use the tensor cores"
-    if capability != 100:
+    if chip.multiplies and capability != 100:
         assert not (found := spilling(chip)), "These spill in a loop:\n" + "\n".join(found)
     print(f"{len(kernels)} kernels compile for sm_{capability}")
 

@@ -27,6 +27,13 @@ def test_a_step_has_totals_and_each_kernels_registers():
     assert counts.as_table(tallies).splitlines()[-1].split()[:2] == ["all", str(report["launches"])]
 
 
+def test_an_eager_operator_is_charged_one_pass():
+    from benchmarks import counts
+
+    workload = Workload(Case(batch=2, height=4, width=4), DEVICE, FusedSequential(nn.Conv2d(3, 8, 1), nn.ReLU()))
+    assert counts.count_eager_step(workload)["aten.relu.default"].counts["dram_bytes"] == 2 * (2 * 8 * 4 * 4 * 2)
+
+
 def test_the_leanest_candidates_move_fewer_bytes_than_the_hopper_kernels_rule(monkeypatch, fresh_programs):
     from benchmarks import counts
 
