@@ -12,7 +12,7 @@ from helpers import DEVICE
 import bbkernels
 from bbkernels.cli.measure import MODELS, TASKS, Case, Workload, check_output, flattened
 from bbkernels.kernels.runtime.recording import Launch
-from benchmarks import cases, report, sanitize, store, timeline
+from benchmarks import cases, lpips_loss, report, sanitize, store, timeline
 from benchmarks.networks import NETWORKS
 from benchmarks.store import RESULTS, ROOT, Store
 
@@ -42,6 +42,13 @@ def test_new_figures_replace_old_ones_and_a_separate_run_is_marked(tmp_path):
     assert "def5678" in readme() and "separate run" in readme()
     assert ["sm_89" in line for line in readme().splitlines() if line.endswith("| timed |")] == [True]
     assert len(store.read(old.path)) == 3 and (tmp_path / "speed.png").exists()
+
+
+def test_lpips_is_drawn_against_plain_torch_compile(tmp_path):
+    results = Store(tmp_path / "gpu.jsonl", SETTING)
+    for contender, milliseconds in (("compiled-graph", 6.0), ("bbkernels", 4.0)):
+        results.save(lpips_loss.SECTION, lpips_loss.CASE, contender, {"milliseconds": milliseconds, "peak_mib": 9.0})
+    assert "| LPIPS 8x256x256 bf16 | 6.00 | 4.00 | 1.5x | 9 | 9 |" in report.chapter(*report.load([results.path]))
 
 
 def test_a_damaged_file_of_results_is_named_and_left_alone(tmp_path):
