@@ -108,7 +108,7 @@ def rewritings(poisoned_memory, no_tf32, monkeypatch):
     torch.compiler.reset()
     seen = []
     rewrite = backend.rewrite
-    monkeypatch.setattr(backend, "rewrite", lambda module: seen.append(rewrite(module)) or seen[-1])
+    monkeypatch.setattr(backend, "rewrite", lambda *given: seen.append(rewrite(*given)) or seen[-1])
     with torch.compiler.config.patch(force_disable_caches=True):
         yield seen
 

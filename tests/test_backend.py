@@ -324,6 +324,16 @@ def test_transforms_get_pytorchs_operators():
     assert not kernels
 
 
+class Marked(torch.Tensor):
+    pass
+
+
+def test_a_graph_that_takes_a_tensor_subclass_is_left_whole():
+    model, x = two_layers(plain), image().as_subclass(Marked)
+    with torch.no_grad(), pytest.raises(bbkernels.FusionError, match="takes a Marked"):
+        compiled(model)(x)
+
+
 def test_explain_follows_every_way_to_compile_and_changes_nothing():
     inner, x = two_layers(lambda m, x: m.norm(m.a(x)).relu()), image()
     assert bbkernels.explain(inner, x).share == 0

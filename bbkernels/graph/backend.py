@@ -30,7 +30,7 @@ def compile_graph(
     if was_off:
         return private.compile_with_inductor(module, example_inputs, mode, options)
 
-    rewriting = rewrite(module)
+    rewriting = rewrite(module, example_inputs)
     refusals: dict[str, tuple[str, str, bool]] = {}  # the first for each reason
     for node in rewriting.refused:
         on_gpu = any(is_gpu(tensor.device) for tensor in tensors_of(node))

@@ -4,10 +4,11 @@ import bisect
 import inspect
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
@@ -93,8 +94,12 @@ def written_by(node: Node) -> list[Node]:
     return written
 
 
-def why_not_graph(graph: Graph) -> str | None:
+def why_not_graph(graph: Graph, inputs: Sequence[Any]) -> str | None:
     """Why no layer of it can be fused."""
+    for value in inputs:
+        # Dynamo notes a plain tensor for most subclasses, which then spread through the graph as it runs.
+        if isinstance(value, Tensor) and type(value) not in (Tensor, nn.Parameter) and not private.is_plain_fake(value):
+            return f"the graph takes a {type(value).__name__}, which needs to see PyTorch's own operators"
     names = set(map(function_name, graph.nodes))
     if private.is_transforming() or not names.isdisjoint(private.TRANSFORM_ENTRIES):
         return "torch.func and forward-mode AD need PyTorch's own operators"

@@ -170,11 +170,11 @@ def why_inside(node: Node) -> str:
     return f"it is inside {function_name(node)}, which is compiled as a whole"
 
 
-def rewrite(module: GraphModule) -> Rewriting:
+def rewrite(module: GraphModule, inputs: Sequence[Any]) -> Rewriting:
     """Changes the graph in place."""
     rewriting = Rewriting()
     graph = module.graph
-    if reason := private.WHY_UNSUPPORTED or why_not_graph(graph):
+    if reason := private.WHY_UNSUPPORTED or why_not_graph(graph, inputs):
         for node in filter(convolves, graph.nodes):
             rewriting.refuse(node, reason)
         return rewriting
