@@ -27,7 +27,7 @@ from .peers import PEER
 from .rehearsal import duration, rehearsing
 
 SECTION = "lpips"
-BATCH, SIZE = 8, 256
+BATCH, SIZE = 16, 256
 CASE = f"LPIPS {BATCH}x{SIZE}x{SIZE} bf16"
 
 

@@ -108,7 +108,8 @@ def test_random_networks_on_the_kernels(seed):
 
 def is_taken(model, x):
     taken = stock(outcome, copy.deepcopy(model), x)
-    return not isinstance(taken, type) and taken[0][0][0, 0].numel() > 3
+    wide = any(layer.weight.shape[1] > 1 for layer in model if hasattr(layer, "groups"))
+    return wide and not isinstance(taken, type) and taken[0][0][0, 0].numel() > 3
 
 
 @pytest.mark.geometry
@@ -197,6 +198,7 @@ def small(channels):
     [
         ([nn.Conv2d(4, 4, 3, 2)], (2, 4, 6, 6)),
         ([nn.Conv2d(4, 4, 5), nn.BatchNorm2d(4)], (2, 4, 6, 6)),
+        ([nn.Conv2d(4, 4, 3, groups=4), nn.BatchNorm2d(4), nn.ReLU()], (2, 4, 6, 6)),
         ([nn.MaxPool2d(3, 1), nn.ReflectionPad2d(1)], (2, 4, 6, 6)),
         ([nn.Linear(4, 4), nn.BatchNorm1d(4), nn.ReLU()], (3, 4)),
     ],

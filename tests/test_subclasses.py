@@ -161,5 +161,5 @@ def test_a_subclass_that_may_differ_keeps_its_class_and_its_result(kind):
     assert type(child) is kind
 
 
-def test_a_convolution_that_no_kernel_takes_is_left_alone():
+def test_a_depthwise_convolution_is_left_alone():
     assert type(bbkernels.accelerate(Conv2dNormActivation(8, 8, groups=8))) is Conv2dNormActivation

@@ -25,6 +25,7 @@ from torchvision.models.feature_extraction import create_feature_extractor
 
 import bbkernels
 from bbkernels.accuracy import projection
+from bbkernels.kernels.runtime.tally import kernels_run
 from bbkernels.ops import library
 from bbkernels.ops.op import Op
 
@@ -277,3 +278,16 @@ def test_create_feature_extractor(x):
     model, name = small_densenet().eval(), "features.denseblock1"
     assert_like_stock(model, x, lambda model, x: create_feature_extractor(model, [name])(x)[name])
     assert_close(create_feature_extractor(model, [name])(x)[name], model.features[:5](x))
+
+
+def test_a_compiled_model_gives_a_tensor_subclass_to_pytorch():
+    class Tagged(torch.Tensor):
+        pass
+
+    torch.compiler.reset()
+    model, x = conv_relu(), small_image()
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    with bbkernels.fusion("auto"), kernels_run() as kernels:
+        out = compiled(x.as_subclass(Tagged))
+    assert type(out) is Tagged and not kernels
+    assert_close(out.as_subclass(torch.Tensor), model(x))

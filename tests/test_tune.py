@@ -1,6 +1,7 @@
 """`tune`, on a GPU or by the simulator's clock of counts."""
 
 import copy
+import dataclasses
 import itertools
 import os
 import random
@@ -36,7 +37,11 @@ def by_rule(kernel):
 
 def repeated(kernel, times):
     def record(builder, problem, tiles):
-        return [kernel.record(builder, problem, tiles) for _ in range(times)][-1]
+        waiting = list(builder.weight_sums)
+        for _ in range(times):
+            builder.weight_sums = list(waiting)  # only the last partial gradients are added up
+            result = kernel.record(builder, problem, tiles)
+        return result
 
     return record
 
@@ -117,7 +122,7 @@ def test_without_gradients_only_the_forward_pass_is_tuned_and_a_later_call_goes_
 
 
 def without_the_bias(builder, problem, tiles):
-    filter = type(problem.filter)(problem.filter.weight)
+    filter = dataclasses.replace(problem.filter, bias=None)
     return conv.record(builder, type(problem)(problem.x, problem.before, filter, problem.out, problem.math), tiles)
 
 
@@ -212,6 +217,7 @@ def test_an_input_keeps_its_place_in_the_callers_graph(table):
 LATER_PROCESS = """
 import torch, bbkernels
 from bbkernels.kernels.runtime.gpu import default_device, gpu_of
+import dataclasses
 type(gpu_of(default_device())).seconds = None
 model, x, expected = torch.load({path!r}, weights_only=False)
 with torch.no_grad(), bbkernels.fusion("strict"):

@@ -8,7 +8,7 @@ from .. import private
 from .derived import can_derive, fused_class
 from .known import BLOCK, CONV, RELU, known
 from .reader import Reader
-from .runs import Run, find_runs
+from .runs import Run, find_runs, worth_fusing
 from .stock import why_not_stock
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 def gains(run: Run) -> bool:
     """A convolution with nothing but its norm, say, is better left as it is."""
-    return BLOCK in run.roles or (CONV in run.roles and RELU in run.roles)
+    return BLOCK in run.roles or (CONV in run.roles and RELU in run.roles and worth_fusing([run]))
 
 
 def would_change(module: nn.Module) -> bool:

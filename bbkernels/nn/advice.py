@@ -14,7 +14,7 @@ from .stock import why_not_stock
 NO_KERNEL = "nothing, short of changing the layer: no kernel takes it"
 NO_GAIN = "nothing: PyTorch serves it best"
 LARGE_WEIGHT = "reordering its large weight would cost more than fusing saves"
-NO_RELU = "it has no ReLU to be fused with, so fusing would only add passes over memory"
+NO_RELU = "it has no ReLU to be fused with, or is depthwise, so fusing would only add passes over memory"
 IN_A_SEQUENCE = "put it with its BN and ReLU in a bbkernels.nn.FusedSequential, and call that whole"
 #: By a phrase of the reason. The first that matches counts.
 ADVICE = {

@@ -54,6 +54,8 @@ def why_not_input(x: Any, ranks: list[int], own_dispatch_modes: int) -> str | No
         return "the batch has more than 2^30 pixels"
     if reason := why_intercepted(x, own_dispatch_modes):
         return reason
+    if type(x) not in (Tensor, nn.Parameter) and torch.compiler.is_dynamo_compiling():
+        return f"the input is a {type(x).__name__}, and a compiled graph passes only plain tensors to a custom operator"
     return "the input is on the meta device" if x.is_meta else None
 
 

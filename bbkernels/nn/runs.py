@@ -98,11 +98,17 @@ def is_usual(part: Part) -> bool:
     return part.rank in (2, None)
 
 
+def is_depthwise(part: Part) -> bool:
+    """PyTorch computes such a convolution in any layout, where for the others cuDNN would change the layout itself."""
+    return isinstance(part.form, Geometry) and part.form.groups > 1 and part.module.weight.shape[1] == 1
+
+
 def worth_fusing(runs: list[Run]) -> bool:
     """Of runs that follow one another. Fusing costs a change of layout at each end, which something has to repay."""
     parts = [part for run in runs for part in run.parts]
     roles, usual = roles_of(parts), roles_of([part for part in parts if is_usual(part)])
-    return BLOCK in roles or CONV in usual or (CONV in roles and RELU in roles) or usual == roles
+    repaying = roles_of([part for part in parts if not is_depthwise(part)])
+    return BLOCK in roles or CONV in usual or (CONV in repaying and RELU in roles) or usual == roles
 
 
 def why_not_plain(name: str, module: nn.Module, reader: Reader) -> str | None:

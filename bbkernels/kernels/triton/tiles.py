@@ -36,6 +36,8 @@ class Tiles(NamedTuple):
             return self._replace(depth=self.depth // 2)
         if self.pixels > 16:
             return self._replace(pixels=self.pixels // 2)
+        if self.channels > 64:  # a thin convolution's tile has all of its channels, and those are no more
+            return self._replace(channels=self.channels // 2)
         return self._replace(stages=1)
 
     def covering(self, pixels: int, channels: int) -> int:
