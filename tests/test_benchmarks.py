@@ -48,7 +48,7 @@ def test_lpips_is_drawn_against_plain_torch_compile(tmp_path):
     results = Store(tmp_path / "gpu.jsonl", SETTING)
     for contender, milliseconds in (("compiled-graph", 6.0), ("bbkernels", 4.0)):
         results.save(lpips_loss.SECTION, lpips_loss.CASE, contender, {"milliseconds": milliseconds, "peak_mib": 9.0})
-    assert "| LPIPS 8x256x256 bf16 | 6.00 | 4.00 | 1.5x | 9 | 9 |" in report.chapter(*report.load([results.path]))
+    assert "| LPIPS 16x256x256 bf16 | 6.00 | 4.00 | 1.5x | 9 | 9 |" in report.chapter(*report.load([results.path]))
 
 
 def test_a_damaged_file_of_results_is_named_and_left_alone(tmp_path):

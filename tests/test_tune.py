@@ -90,7 +90,7 @@ def test_the_faster_candidate_serves_from_then_on_in_both_passes(table):
     assert launches(model, x) == (1, 1)
     assert sorted(change.winner.split()[0] for change in report.changes) == ["conv", "weight_gradient"]
     assert report.after_ms < report.before_ms and report.eager_ms > 0
-    assert (report.tuned, report.left, report.skipped) == (2, 0, ())
+    assert (report.tuned, report.left, report.skipped) == (3, 0, ())  # and whether `finish` also corrects
     assert "eager PyTorch" in str(report) and "tuned: conv pixels=" in str(bbkernels.explain(model, x))
     assert info.describe_tuning(GPU) == f"2 classes of problem in {report.path}"
     assert launches(torch.compile(model, backend="aot_eager", fullgraph=True), x) == (1, 1)
@@ -185,7 +185,7 @@ def test_eager_pytorch_may_run_out_of_memory(table):
 
     model, x = small()
     report = tune(nn.Sequential(model, Hungry()), x)
-    assert report.eager_ms is None and "runs out of memory" in str(report) and report.tuned == 2
+    assert report.eager_ms is None and "runs out of memory" in str(report) and report.tuned == 3
 
 
 @compiled
