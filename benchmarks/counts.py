@@ -22,7 +22,6 @@ from bbkernels.kernels.chip import Chip
 from bbkernels.kernels.problems import GroupingProblem
 from bbkernels.kernels.runtime.gpu import gpu_of
 from simulator.counted import COUNTERS, Counted
-from simulator.library_calls import OperatorCounter
 from simulator.settings import Settings, add_chip_options
 
 CPU = torch.device("cpu")
@@ -65,6 +64,8 @@ def count_step(workload: Workload) -> dict[str, Tally]:
 
 def count_eager_step(workload: Workload) -> dict[str, Tally]:
     """Each operator is charged the least that it could move: one pass over its operands and results."""
+    from simulator.library_calls import OperatorCounter  # noqa: PLC0415 - it imports Triton
+
     work: list[Counted] = []
     with bbkernels.fusion("off"), OperatorCounter(work):
         workload.step()

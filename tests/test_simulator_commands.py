@@ -53,6 +53,7 @@ def test_verify_classifies_the_photo_on_the_hopper_kernels():
 def test_the_counts_of_one_more_image_leave_out_the_weights():
     def count(*options):
         done = python("-m", "benchmarks.counts", "--chip", 89, "vgg11", "inference", "--size", 32, "--json", *options)
+        assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
     image, step = count(), count("--batch", 1)
