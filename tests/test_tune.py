@@ -92,7 +92,7 @@ def test_the_faster_candidate_serves_from_then_on_in_both_passes(table):
     assert report.after_ms < report.before_ms and report.eager_ms > 0
     assert (report.tuned, report.left, report.skipped) == (3, 0, ())  # and whether `finish` also corrects
     assert "eager PyTorch" in str(report) and "tuned: conv pixels=" in str(bbkernels.explain(model, x))
-    assert info.describe_tuning(GPU) == f"2 classes of problem in {report.path}"
+    assert info.describe_tuning(GPU) == f"3 classes of problem in {report.path}"
     assert launches(torch.compile(model, backend="aot_eager", fullgraph=True), x) == (1, 1)
     assert_accurate(model[:3], x)
 
