@@ -85,6 +85,8 @@ Action in_integer_type(const Statement& s) {
 
 }  // namespace
 
+float max_or_nan(float a, float b) { return std::isnan(a) || a > b ? a : b; }
+
 Action float_arithmetic(const Statement& s) {
   if (s.has("sat") || s.has("rz") || s.has("rm") || s.has("rp")) return {};
   const string& op = s.operation();
@@ -103,7 +105,11 @@ Action float_arithmetic(const Statement& s) {
   WHEN(op == "ex2", std::exp2(a));
   WHEN(op == "lg2", std::log2(a));
   // With .NaN either operand's NaN is the result. Without it the other operand is.
-  WHEN(op == "max" && s.has("NaN"), std::isnan(a) || a > b ? a : b);
+  if (s.operands.size() == 4) {  // from sm_100 on max and min can take a third operand
+    WHEN(op == "max" && s.has("NaN"), max_or_nan(max_or_nan(a, b), c));
+    if (op == "max" || op == "min") return {};
+  }
+  WHEN(op == "max" && s.has("NaN"), max_or_nan(a, b));
   WHEN(op == "min" && s.has("NaN"), std::isnan(a) || a < b ? a : b);
   WHEN(op == "max", std::isnan(b) || a > b ? a : b);
   WHEN(op == "min", std::isnan(b) || a < b ? a : b);

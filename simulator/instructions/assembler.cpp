@@ -164,7 +164,6 @@ class Assembler {
     if (text.starts_with(".reg")) {
       for (const string& word : split(text, " \t\n,")) declared_.insert(word.substr(0, word.find('<')));
     }
-    if (text.starts_with(".local")) throw std::runtime_error("not simulated: " + text);
     if (!text.starts_with(".shared")) return;
     const Variable variable(text);
     addresses_[variable.name] = kSharedBase + variable.place(kernel_.static_shared_bytes);
@@ -173,6 +172,8 @@ class Assembler {
   void read_instruction(const string& text) {
     constexpr int kShownLength = 160;
     Instruction instruction{.text = text.substr(0, kShownLength)};
+    // Local memory may be declared, as LLVM sometimes does without using it.
+    if (text.find("local") != string::npos) throw std::runtime_error("not simulated: " + text);
     const vector<string> words = split(text, " \t\n");
     const bool guarded = text[0] == '@';
     if (guarded) {
