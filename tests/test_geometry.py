@@ -104,6 +104,7 @@ def test_random_networks_on_the_kernels(seed):
     with kernels_run() as kernels:
         assert_accurate(model, x.requires_grad_(), dtype)
     assert kernels
+    assert bbkernels.explain(model, x).fused  # strict mode does not see layers that are left to PyTorch on purpose
 
 
 def is_taken(model, x):

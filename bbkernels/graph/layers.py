@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar, has_free_unbacke
 
 from .. import private
 from ..kernels.backend import Precision
+from ..kernels.operands import pixels
 from ..kernels.runtime.gpu import why_no_kernels
 from ..nn.advice import LARGE_WEIGHT
 from ..nn.known import CONV, OTHER
@@ -115,7 +116,7 @@ def why_not_values(layer: Layer, rank: int | None) -> str | None:
         return f"{layer.name} has a weight on another device than the input"
     if reason := why_no_kernels(x.device, out.dtype) or why_no_kernels(x.device, x.dtype):
         return reason
-    if x.numel() // x.size(1) > MOST_PIXELS:
+    if pixels(x.shape) > MOST_PIXELS:
         return "the batch has more than 2^30 pixels"
     if isinstance(layer.module, FrozenStandIn):
         if reason := why_promoted(weights, x, outer_precision(layer.node.graph, x)):

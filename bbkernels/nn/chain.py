@@ -8,7 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from ..kernels.geometry import ONE_PIXEL, Geometry, Window
 from ..ops.cache import ProgramCache
 from ..ops.program import Signature, SignatureCache
-from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step, is_synchronized
+from ..ops.steps import Average, Block, Conv, Layer, MaxPool, Norm, Step, units
 from .known import AVERAGE_POOL, FROZEN, MAX_POOL, NORM, RELU, SYNCHRONIZED, known
 from .reader import Reader
 from .runs import Part, Run
@@ -39,8 +39,7 @@ class Chain:
         #: The names of the feature maps among its outputs, which end with its result if the last run is tapped.
         self.map_names = [run.map_name for run in runs if isinstance(run, TappedRun)]
         #: The numbers of spatial axes that its layers take. More than one is the user's mistake.
-        self.ranks: list[int] = []
-        self.has_frozen_norms = False
+        self.spatial_dims: list[int] = []
         steps: list[Step] = []
         for number, run in enumerate(runs):
             if run.layers is None:
@@ -60,7 +59,9 @@ class Chain:
             steps.append(Block(number, tuple(layers)))
         self.steps = (*steps, *self._flush(len(runs) - 1))
         self.signature_cache = SignatureCache(self.steps, range(len(self._keys)))
-        self.synchronized = is_synchronized(*self.steps)
+        norms = [unit.norm for unit in units(*self.steps) if unit.norm is not None]
+        self.synchronized = any(norm.ranks is not None for norm in norms)
+        self.has_frozen_norms = any(norm.frozen for norm in norms)
         self.recomputes = any(layer.recompute for run in runs for layer in run.layers or ())
 
     def tensors(self) -> list[Tensor]:
@@ -107,8 +108,8 @@ class Chain:
         steps = []
         for part in parts:
             module, form = part.module, part.form
-            if part.rank is not None and part.rank not in self.ranks:
-                self.ranks.append(part.rank)
+            if part.rank is not None and part.rank not in self.spatial_dims:
+                self.spatial_dims.append(part.rank)
             if part.role == NORM:
                 steps += self._flush(run)
                 self._norm = self._read_norm(module, reader)
@@ -124,7 +125,6 @@ class Chain:
 
     def _read_norm(self, module: nn.Module, reader: Reader) -> Norm:
         variant = known(type(module)).variant
-        self.has_frozen_norms = self.has_frozen_norms or variant == FROZEN
         training = variant != FROZEN and bool(reader.get(module, "training"))
         has_statistics = reader.tensor(module, "running_mean") is not None
         counts = training and bool(reader.get(module, "track_running_stats"))

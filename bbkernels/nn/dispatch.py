@@ -128,7 +128,7 @@ class ContainerCall:
                 x = self.fall_back([segment], segment.reason, formatted(x, pending_format))
                 pending_format = None
             else:
-                reason = why_not_input(x, segment.ranks, int(self.observer is not None))
+                reason = why_not_input(x, segment.spatial_dims, int(self.observer is not None))
                 if reason or (x.size(0) == 0 and not segment.synchronized):
                     x = self.fall_back(segment.runs, reason, formatted(x, pending_format))
                     pending_format = None

@@ -43,9 +43,9 @@ def why_intercepted(x: Tensor, own_dispatch_modes: int = 0) -> str | None:
     return None
 
 
-def why_not_input(x: Any, ranks: list[int], own_dispatch_modes: int) -> str | None:
-    """`ranks` are a chain's."""
-    for rank in ranks or [2]:
+def why_not_input(x: Any, spatial_dims: list[int], own_dispatch_modes: int) -> str | None:
+    """`spatial_dims` are a chain's."""
+    for rank in spatial_dims or [2]:
         if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested or x.dim() != rank + 2:
             return f"the input is not a dense tensor of {rank + 2} dimensions"
     if not x.is_floating_point():

@@ -104,10 +104,6 @@ def slots(*steps: Step) -> Iterator[int]:
             yield from (slot for slot in (unit.weight, unit.bias) if slot is not None)
 
 
-def is_synchronized(*steps: Step) -> bool:
-    return any([unit.norm is not None and unit.norm.ranks is not None for unit in units(*steps)])  # noqa: C419 - for Dynamo
-
-
 def running_slots(*steps: Step) -> list[Any]:
     """The mean, variance and counter of each norm that updates them."""
     norms = [unit.norm for unit in units(*steps) if unit.norm is not None and unit.norm.counter is not None]
